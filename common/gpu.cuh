@@ -1,0 +1,40 @@
+// The one place that knows whether kernel source is being compiled for a GPU or for the emulator.
+// Either way it provides CUDA's own names (threadIdx, __syncthreads, __shfl_sync, ...), the PTX
+// wrappers, `shared_memory` and `launch`.
+#pragma once
+#include "common/backend.h"
+
+namespace flash {
+
+inline constexpr int warp_size = 32;
+inline constexpr unsigned all_lanes = 0xffffffff;
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+}  // namespace flash
+
+// Both builds of a kernel are linked into one program, so each has its own namespace.
+#ifdef __CUDACC__
+#define TARGET gpu
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#else
+#define TARGET emulated
+#define DEVICE inline
+#define UNROLL
+#include "emulator/cuda.h"
+#include "emulator/ptx.h"
+#endif
+
+namespace flash::TARGET {
+
+DEVICE int lane() { return int(threadIdx.x % warp_size); }
+DEVICE int warp() { return int(threadIdx.x / warp_size); }
+
+}  // namespace flash::TARGET

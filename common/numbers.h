@@ -1,0 +1,85 @@
+// The three element types, and the few helpers that every rung needs to index and round them.
+#pragma once
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include "flash.h"
+
+#ifdef __CUDACC__
+#define HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define HOST_DEVICE inline
+#endif
+
+namespace flash {
+
+inline constexpr float log2_e = 1.4426950409F, ln_2 = 0.6931471806F;
+
+template <class Integer>
+HOST_DEVICE constexpr Integer ceil_div(Integer n, std::type_identity_t<Integer> step) {
+  return (n + step - 1) / step;
+}
+
+// A sign, 8 bits of exponent and 7 of fraction: the upper half of a float.
+struct bf16 {
+  uint16_t bits;
+};
+// A sign, 5 bits of exponent and 10 of fraction.
+struct fp16 {
+  uint16_t bits;
+};
+
+HOST_DEVICE float to_float(float x) { return x; }
+HOST_DEVICE float to_float(bf16 x) { return std::bit_cast<float>(uint32_t{x.bits} << 16); }
+HOST_DEVICE float to_float(fp16 x) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#else
+  // Move the fields to a float's places; multiplying by 2^(127 - 15) corrects the exponent's bias.
+  const uint32_t sign = (x.bits & 0x8000U) << 16, fields = (x.bits & 0x7fffU) << 13;
+  if ((x.bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | fields);
+  return std::bit_cast<float>(sign | fields) * 0x1p112F;
+#endif
+}
+
+// The nearest T, ties to even.
+template <class T>
+HOST_DEVICE T round_to(float x) {
+  const uint32_t bits = std::bit_cast<uint32_t>(x);
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else if constexpr (std::is_same_v<T, bf16>) {
+    return {uint16_t(std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else {
+    const uint32_t sign = bits >> 16 & 0x8000;
+    const float size = std::fabs(x);
+    if (!(size < 65520)) return {uint16_t(std::isnan(x) ? 0x7fff : sign | 0x7c00)};
+    // Floats near 0.5 are 2^-24 apart, as fp16's subnormals are, so the addition rounds for us.
+    if (size < 0x1p-14F) return {uint16_t(sign | (std::bit_cast<uint32_t>(size + 0.5F) & 0x7ff))};
+    const uint32_t rebiased = (bits & 0x7fffffff) - ((127 - 15) << 23);
+    return {uint16_t(sign | (rebiased + 0xfff + (rebiased >> 13 & 1)) >> 13)};
+  }
+}
+
+HOST_DEVICE constexpr int size_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+
+// Calls `body` with a value of the C++ type that `dtype` names.
+template <class Body>
+auto with_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::bf16) return body(bf16{});
+  if (dtype == Dtype::fp16) return body(fp16{});
+  return body(float{});
+}
+
+// The address of element (batch, head, row, column) of a view whose elements are Ts.
+template <class T, class Stored>
+HOST_DEVICE auto* address(const View<Stored>& view, int batch, int head, int row, int column = 0) {
+  using Element = std::conditional_t<std::is_const_v<Stored>, const T, T>;
+  return static_cast<Element*>(view.data) + batch * view.batch + head * view.head + row * view.row +
+         column * view.column;
+}
+
+}  // namespace flash
