@@ -1,39 +1,135 @@
-# make        builds ./flash        make test   builds and runs the tests
+# make -j      builds ./flash, with the GPU back ends if there is an nvcc
+# make test    builds and runs the tests
+# docs/contributing.md describes the other targets, and these settings:
 NVCC ?= $(shell command -v nvcc)
-BUILD ?= build
-CXXFLAGS ?= -O2
-flags := -std=c++20 -I. -MMD -MP -fPIC -fopenmp -Wall -Wextra -Wno-missing-field-initializers
+ARCH = $(or $(installed_gpus),75-ptx 80-ptx 90a)
+BUILD = build$(if $(SANITIZE),/sanitize)
+CXXFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2)
+PREFIX ?= /usr/local
+PYTHON ?= python3
 
+.DELETE_ON_ERROR:
+.PHONY: flash test test-full fuzz format format-check lint install dist compare clean always
+flash: $(BUILD)/flash
+	@cmp -s $< $@ || { rm -f $@ && cp $< $@; }
+
+# ---- What is built, and with which flags
+
+objects = $(patsubst %,$(BUILD)/%.o,$(1))
 kernels := $(wildcard *.cu common/*.cu)
-library := $(patsubst %,$(BUILD)/%.o,$(wildcard cpu.cpp common/*.cpp emulator/*.cpp)) \
-           $(patsubst %,$(BUILD)/emulated/%.o,$(kernels))
-cli := $(patsubst %,$(BUILD)/%.o,$(wildcard reference.cpp cli/*.cpp))
-tests := $(patsubst %,$(BUILD)/%.o,$(wildcard tests.cpp) $(filter-out tests/fuzz%,$(wildcard tests/*.cpp)))
+fuzzers := $(wildcard tests/fuzz*.cpp)
+library := $(call objects,$(wildcard cpu.cpp common/*.cpp emulator/*.cpp) $(kernels:%=emulated/%))
+cli := $(call objects,$(wildcard reference.cpp cli/*.cpp))
+tests := $(call objects,$(filter-out $(fuzzers),$(wildcard tests.cpp tests/*.cpp)))
+version := $(shell sed -n 's/.* version = "\(.*\)";/\1/p' flash.h)
+
+# $(call accepts,SOURCE,FLAGS) is not empty if that program compiles and links.
+accepts = $(shell printf '$(1)\nint main() {}' | $(CXX) $(2) -x c++ - -o /dev/null 2>/dev/null \
+            && echo yes)
+OPENMP := $(if $(call accepts,,-fopenmp),-fopenmp)
+sanitizers := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+language := -std=c++20 -I.
+flags := $(language) -MMD -MP -fPIC -pthread $(or $(OPENMP),-Wno-unknown-pragmas) $(sanitizers) \
+         -Wall -Wextra -Wno-missing-field-initializers $(if $(WERROR),-Werror)
+libraries := -pthread $(OPENMP) $(sanitizers)
 
 ifneq ($(NVCC),)
-cuda := $(dir $(realpath $(NVCC)))..
-hopper := $(wildcard hopper/*.cu)
-flags += -DFLASH_CUDA $(if $(hopper),-DFLASH_HOPPER) -isystem $(cuda)/include
-library += $(patsubst %,$(BUILD)/%.o,$(kernels) $(hopper))
-LDLIBS += -L$(cuda)/lib64 -lcudart_static -ldl -lrt
+installed_gpus := $(patsubst 90,90a,$(sort $(shell \
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')))
+cuda := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+hopper := $(if $(filter 90a,$(ARCH)),$(wildcard hopper/*.cu))
+cuda_flags := -DFLASH_CUDA $(if $(hopper),-DFLASH_HOPPER) -isystem $(cuda)/include
+flags += $(cuda_flags)
+library += $(call objects,$(kernels) $(hopper))
+libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
+
+# "86" is machine code for sm_86. "80-ptx" is PTX, which the driver compiles for sm_80 or later.
+gencode = -gencode=arch=compute_$(1:-ptx=),code=$(if $(filter %-ptx,$(1)),compute,sm)_$(1:-ptx=)
+nvcc_flags := $(language) -MMD -MP -O2 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
+              $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
+$(BUILD)/%.cu.o: targets = $(ARCH)
+$(BUILD)/hopper/%.cu.o: targets = 90a
 endif
 
-flash: $(BUILD)/main.cpp.o $(cli) $(library)
-	$(CXX) -fopenmp $(LDFLAGS) $^ $(LDLIBS) -o $@
-$(BUILD)/flash-tests: $(tests) $(cli) $(library)
-	$(CXX) -fopenmp $(LDFLAGS) $^ $(LDLIBS) -o $@
-test: flash $(BUILD)/flash-tests
-	$(BUILD)/flash-tests
+# ---- Compiling and linking
 
-$(BUILD)/%.cpp.o: %.cpp
+# Each of these files is rewritten only when its settings change, which rebuilds what used them.
+$(BUILD)/cxx.settings: settings = $(CXX) $(flags) $(CXXFLAGS) $(LDFLAGS) $(LDLIBS)
+$(BUILD)/nvcc.settings: settings = $(NVCC) $(nvcc_flags) $(ARCH)
+$(BUILD)/cxx.settings $(BUILD)/nvcc.settings: always
 	@mkdir -p $(@D)
-	$(CXX) $(flags) $(CXXFLAGS) -c $< -o $@
-$(BUILD)/emulated/%.cu.o: %.cu
+	@echo '$(settings)' | cmp -s - $@ || echo '$(settings)' > $@
+
+$(BUILD)/%.cpp.o: %.cpp $(BUILD)/cxx.settings
+	@mkdir -p $(@D)
+	$(CXX) $(flags) $(CXXFLAGS) $(test_flags) -c $< -o $@
+
+$(BUILD)/emulated/%.cu.o: %.cu $(BUILD)/cxx.settings
 	@mkdir -p $(@D)
 	$(CXX) $(flags) $(CXXFLAGS) -x c++ -c $< -o $@
-$(BUILD)/%.cu.o: %.cu
+
+# The log beside the object keeps ptxas's report of registers and spills. When ptxas has to
+# serialise wgmma, at a great cost in speed, it says so only there, even under -Werror.
+$(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 	@mkdir -p $(@D)
-	$(NVCC) -std=c++20 -O2 --expt-relaxed-constexpr -I. -MMD -MP -Xcompiler -fPIC -Xptxas -v \
-	  -gencode=arch=compute_90a,code=sm_90a -c $< -o $@
+	$(NVCC) $(nvcc_flags) $(foreach target,$(targets),$(call gencode,$(target))) -c $< -o $@ \
+	  2> $(@:.o=.log) || { cat $(@:.o=.log) >&2; false; }
+	@grep -v -e '^ptxas info' -e 'bytes stack frame' $(@:.o=.log) >&2 || true
+	@! grep -e 'Potential Performance Loss' -e 'is injected' $(@:.o=.log) >&2
+
+link = $(CXX) $(LDFLAGS) $^ $(libraries) $(LDLIBS) -o $@
+$(BUILD)/flash: $(call objects,main.cpp) $(cli) $(library)
+	$(link)
+
+$(BUILD)/libflash.a: $(library)
+	rm -f $@ && $(AR) rcs $@ $^
 
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+
+clean:
+	rm -rf $(BUILD) flash
+
+# ---- Tests
+
+test: $(BUILD)/flash $(BUILD)/flash-tests
+	FLASH=$(BUILD)/flash $(BUILD)/flash-tests --test-suite-exclude=full $(ARGS)
+test-full: $(BUILD)/flash $(BUILD)/flash-tests
+	FLASH=$(BUILD)/flash $(BUILD)/flash-tests --test-suite=full --no-skip $(ARGS)
+
+$(BUILD)/flash-tests: $(cli) $(library) $(tests)
+	$(link)
+$(tests): test_flags = -O1 -isystem $(BUILD)/include
+$(tests): | $(BUILD)/include
+
+$(BUILD)/include:
+	$(if $(call accepts,#include <doctest/doctest.h>,$(CXXFLAGS) -E),mkdir -p,scripts/get-doctest.sh) $@
+
+FUZZ_SECONDS ?= 600
+fuzz:
+	$(MAKE) $(fuzzers:tests/%.cpp=run-%) BUILD=$(BUILD)/fuzz CXX=clang++ NVCC= SANITIZE=1 \
+	  CXXFLAGS='-O1 -g -fsanitize=fuzzer-no-link'
+$(fuzzers:tests/%.cpp=$(BUILD)/%): $(BUILD)/%: $(BUILD)/tests/%.cpp.o $(cli) $(library)
+	$(link) -fsanitize=fuzzer
+run-fuzz%: $(BUILD)/fuzz%
+	@mkdir -p $<.corpus
+	$< -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$<- $(ARGS) $<.corpus
+
+-include exercises/exercises.mk
+
+# ---- Formatting and lint
+
+FILES = $(shell find * -name build -prune -o -type f | grep -E '\.(cpp|h|cu|cuh)$$')
+format:
+	clang-format -i $(FILES)
+format-check:
+	clang-format --dry-run --Werror $(FILES)
+
+# Headers are checked with the files that include them. Kernels are read as nvcc reads them.
+lint: $(addprefix lint/,$(filter %.cpp %.cu,$(FILES)))
+tidy = clang-tidy --quiet $< -- $(language) $(cuda_flags) -isystem $(BUILD)/include
+as_cuda = -x cuda --cuda-path=$(cuda) --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
+          -isystem $(cuda)/include/cccl -Wno-unknown-cuda-version
+lint/%.cpp: %.cpp | $(BUILD)/include
+	$(tidy) $(OPENMP) -idirafter $(shell $(CXX) -print-file-name=include)
+lint/%.cu: %.cu
+	$(tidy) $(if $(NVCC),$(as_cuda),-x c++)
