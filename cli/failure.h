@@ -1,0 +1,40 @@
+// How the command line gives up: one line for stderr, and an exit status.
+#pragma once
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+namespace flash::cli {
+
+enum class Exit : uint8_t { passed, check_failed, bad_input, machine_error };
+
+template <class Part>
+std::string text_of(const Part& part) {
+  if constexpr (std::is_integral_v<Part>) {
+    return std::to_string(part);
+  } else {
+    return std::string(part);
+  }
+}
+
+// Strings and integers, one after another.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  return (text_of(parts) + ...);
+}
+
+struct Failure : std::runtime_error {
+  Exit exit;
+
+  template <class... Parts>
+  explicit Failure(Exit exit, const Parts&... parts)
+      : std::runtime_error(concat(parts...)), exit(exit) {}
+};
+
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  throw Failure(Exit::bad_input, parts...);
+}
+
+}  // namespace flash::cli
