@@ -86,7 +86,9 @@ HOST_DEVICE HiddenRows hidden_rows(const Attention& p, int batch, int kv_head, i
   const HiddenRows by_shape = hidden_by_shape(p, key);
   if (!p.ranges.data) return by_shape;
 
-  const auto c = [&](int column) { return *address<int32_t>(p.ranges, batch, kv_head, key, column); };
+  const auto c = [&](int column) {
+    return *address<int32_t>(p.ranges, batch, kv_head, key, column);
+  };
   if (p.causal) return {rows_between(c(0), p.range_columns == 2 ? c(1) : p.seq), by_shape.b};
   if (p.range_columns == 2) return {rows_between(c(0), p.seq), rows_between(0, c(1))};
   return {rows_between(c(0), c(1)), rows_between(c(2), c(3))};

@@ -1,0 +1,70 @@
+// The softmax of a warp's 16 rows, taken one tile of keys at a time.
+//
+// Each row keeps m, its largest score so far, and l = Σ exp(score - m). When a tile raises m, all
+// that was summed under the old m is too large by exp(m_new - m_old), so l and O shrink to match.
+// The GPU has an instruction for 2^x but none for e^x, so log2(e) is folded into the scale.
+#pragma once
+#include "common/fragment.cuh"
+
+namespace flash::TARGET {
+
+struct OnlineSoftmax {
+  float scale;  // positive: the softmax is of scale · S
+  float m[2] = {-INFINITY, -INFINITY};
+  float l[2] = {0, 0};  // this lane's share; the quad adds up once, at the end
+  float shrink[2] = {0, 0};
+
+  // m and l move on, and S becomes P = exp(S - m).
+  template <int N>
+  DEVICE void absorb(Fragment<N>& S) {
+    const float scale2 = scale * log2_e;
+    float m_new[2] = {m[0], m[1]}, origin[2];
+    UNROLL for (int i = 0; i < S.size; i++)
+      m_new[half_of(i)] = fmaxf(m_new[half_of(i)], S[i]);
+    UNROLL for (int r = 0; r < 2; r++) {
+      m_new[r] = quad_max(m_new[r]);
+      origin[r] = m_new[r] == -INFINITY ? 0 : m_new[r];  // -inf - -inf would be NaN
+      shrink[r] = fast_exp2((m[r] - origin[r]) * scale2);
+      m[r] = m_new[r];
+      l[r] *= shrink[r];
+    }
+    // S · scale - m · scale is one instruction where (S - m) · scale is two, but it rounds
+    // m · scale. For a huge m that error would swamp the result, so then we do subtract first.
+    constexpr float huge = 4096;
+    if (__any_sync(all_lanes, fmaxf(fabsf(origin[0]), fabsf(origin[1])) * scale2 > huge)) {
+      UNROLL for (int i = 0; i < S.size; i++)
+        S[i] -= origin[half_of(i)];
+      origin[0] = origin[1] = 0;
+    }
+    UNROLL for (int i = 0; i < S.size; i++) {
+      S[i] = fast_exp2(fmaf(S[i], scale2, -origin[half_of(i)] * scale2));
+      l[half_of(i)] += S[i];
+    }
+  }
+
+  // O shrinks to match the last tile absorbed.
+  template <int D>
+  DEVICE void rescale(Fragment<D>& O) const {
+    UNROLL for (int i = 0; i < O.size; i++)
+      O[i] *= shrink[half_of(i)];
+  }
+
+  // O /= l, and lse[row] = m + log l for the first `rows` rows. A row that saw no key has l = 0,
+  // and gets O = 0 and lse = -inf.
+  template <int D>
+  DEVICE void finish(Fragment<D>& O, float* lse, int rows) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      const float sum = quad_sum(l[r]);
+      shrink[r] = sum == 0 ? 0 : 1 / sum;
+      const int row = row_in_half(r);
+      if (lane() % 4 == 0 && row < rows) lse[row] = m[r] * scale + logf(sum);
+    }
+    rescale(O);
+  }
+};
+
+// The backward pass recomputes P = 2^(S · scale · log2(e) - this). From 2^24 on a float LSE has
+// lost log l altogether and P could overflow, so such a row, like one that saw no key, gets P = 0.
+DEVICE float base2_lse(float lse) { return fabsf(lse) >= 0x1p24F ? INFINITY : lse * log2_e; }
+
+}  // namespace flash::TARGET

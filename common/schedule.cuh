@@ -1,0 +1,84 @@
+// Who does what, and in which order.
+//
+// A job is one strip of the score matrix, of one head: a tile of rows that walks along the keys,
+// or a tile of keys that walks down the rows. It visits only the tiles that the mask leaves
+// visible, so jobs differ in length. The longest go first, and the short ones fill the gaps.
+#pragma once
+#include "common/mask.cuh"
+
+namespace flash::TARGET {
+
+enum class Walk { along_keys, down_rows };
+
+struct Strip {
+  int tile;        // the tile of rows or keys that stays fixed
+  int begin, end;  // no tile outside [begin, end) of the walk is visible
+};
+
+struct Job : Head, Strip {};
+
+struct Schedule {
+  Walk walk;
+  int heads;  // in each batch: p.heads, p.kv_heads, or anything between that kv_heads divides
+  int strips, steps;  // strips in a head, and tiles in a strip
+  int group;          // this many heads are in progress together, and share the L2 cache
+  int64_t jobs;
+  Strip* longest_first = nullptr;  // [table][strip], if the mask has tables
+
+  DEVICE Job job(const Mask& mask, int index) const {
+    const int first_head = index / (group * strips) * group;
+    const int heads_here = std::min(group, mask.p.batch * heads - first_head);
+    const int place = index - first_head * strips;
+    const int rank = place / heads_here, flat_head = first_head + place % heads_here;
+    const int head = flat_head % heads;
+    const Head h = mask.head(flat_head / heads, head, head / (heads / mask.p.kv_heads));
+    if (longest_first) return {h, longest_first[int64_t{h.table} * strips + rank]};
+    return {h, {walk == Walk::along_keys ? strips - 1 - rank : rank, 0, steps}};  // as if causal
+  }
+
+  DEVICE Visibility visibility(const Mask& mask, int table, int strip, int step) const {
+    if (step >= steps) return Visibility::hidden;
+    const bool along_keys = walk == Walk::along_keys;
+    return mask.visibility(table, along_keys ? strip : step, along_keys ? step : strip);
+  }
+};
+
+// Takes the workspace for `longest_first`, if it is needed, and starts the kernels that fill it.
+Schedule prepare_schedule(const Mask& mask, Walk walk, int heads, Call& call);
+
+// One stop on a job's walk. It is false once the walk is over.
+struct Step {
+  int tile = -1;
+  bool partial = false;
+  DEVICE explicit operator bool() const { return tile >= 0; }
+};
+
+// A job's visible tiles, in order. A whole warp must walk together: its lanes classify 32 tiles at
+// a time, so a long hidden stretch costs almost nothing.
+class VisibleTiles {
+ public:
+  DEVICE VisibleTiles(const Mask& mask, const Schedule& schedule, const Job& job)
+      : mask(mask), schedule(schedule), job(job), first(job.begin - warp_size) {}
+
+  DEVICE Step next() {
+    while (visible == 0) {
+      first += warp_size;
+      if (first >= job.end) return {};
+      const Visibility seen = schedule.visibility(mask, job.table, job.tile, first + lane());
+      visible = __ballot_sync(all_lanes, seen != Visibility::hidden);
+      partial = __ballot_sync(all_lanes, seen == Visibility::partial);
+    }
+    const int bit = __ffs(int(visible)) - 1;
+    visible &= visible - 1;
+    return {first + bit, (partial >> bit & 1) != 0};
+  }
+
+ private:
+  const Mask& mask;
+  const Schedule& schedule;
+  const Job& job;
+  int first;                          // bit i of the next two describes tile first + i
+  uint32_t visible = 0, partial = 0;  // visited tiles are cleared from `visible`
+};
+
+}  // namespace flash::TARGET
