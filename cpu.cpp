@@ -18,16 +18,16 @@ float shift_for(float m) { return m == -INFINITY ? 0 : m; }
 
 // For each row, the largest score so far, m, and the sum so far of exp(score - m), l.
 struct OnlineSoftmax {
-  float m[tile_size], l[tile_size] = {};
+  float m[tile_rows], l[tile_rows] = {};
 
-  OnlineSoftmax() { std::fill_n(m, tile_size, -INFINITY); }
+  OnlineSoftmax() { std::fill_n(m, tile_rows, -INFINITY); }
 };
 
 // Takes in a tile of scores: m and l move on, O shrinks to match, and S becomes P.
 void absorb(OnlineSoftmax& softmax, const Scores& S, const Matrix& O) {
   auto& [m, l] = softmax;
   const int rows = S.rows;
-  float m_old[tile_size], shift[tile_size], shrink[tile_size], sum[tile_size] = {};
+  float m_old[tile_rows], shift[tile_rows], shrink[tile_rows], sum[tile_rows] = {};
 
   // m = max(m, rowmax(S))
   std::copy_n(m, rows, m_old);
@@ -61,13 +61,13 @@ void absorb(OnlineSoftmax& softmax, const Scores& S, const Matrix& O) {
 
 // Algorithm 1, for one tile of rows.
 void forward_tile(const Attention& p, const TileMask& mask, Span rows) {
-  const Tile Q(p, p.q, rows, Stored::by_columns);
-  const Tile O(rows.count, p.dim, Stored::by_rows);
+  const RowTile Q(p, p.q, rows, Stored::by_columns);
+  const RowTile O(rows.count, p.dim, Stored::by_rows);
   clear(O);
   OnlineSoftmax softmax;
 
   for (const Span keys : mask.visible_tiles(rows)) {
-    const Tile K(p, p.k, keys), V(p, p.v, keys);
+    const KeyTile K(p, p.k, keys), V(p, p.v, keys);
     const Scores S(rows, keys);
     multiply(S, Q, K.transposed(), p.scale);  // S = scale Q Kᵀ
     mask.apply(S, rows, keys);
@@ -98,7 +98,7 @@ struct Backward {
 
 // δ = rowsum(dO ∘ O). That equals rowsum(dP ∘ P), which no single tile of keys could give us.
 void find_delta(const Attention& p, const Gradients& g, float* delta, Span rows) {
-  const Tile O(p, as_input(p.o), rows), dO(p, g.d_o, rows);
+  const RowTile O(p, as_input(p.o), rows), dO(p, g.d_o, rows);
   for (int i = 0; i < rows.count; ++i) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -110,7 +110,7 @@ void find_delta(const Attention& p, const Gradients& g, float* delta, Span rows)
 // S becomes P = exp(S - lse), and dP becomes dS = P ∘ (dP - δ).
 void softmax_gradient(const Scores& S, const Scores& dP, const float* lse, const float* delta) {
   const int rows = S.rows;
-  float shift[tile_size];
+  float shift[tile_rows];
   std::transform(lse, lse + rows, shift, shift_for);
   for (int j = 0; j < S.columns; ++j) {
     float* s = S.column(j);
@@ -126,12 +126,12 @@ void softmax_gradient(const Scores& S, const Scores& dP, const float* lse, const
 // Algorithm 2, for one tile of rows and some tiles of keys.
 void backward_tile(const Attention& p, const Gradients& g, const Backward& b, Span rows,
                    const TileMask::Visible& visible) {
-  const Tile Q(p, p.q, rows), Q_by_columns(p, p.q, rows, Stored::by_columns);
-  const Tile dO(p, g.d_o, rows), dO_by_columns(p, g.d_o, rows, Stored::by_columns);
+  const RowTile Q(p, p.q, rows), Q_by_columns(p, p.q, rows, Stored::by_columns);
+  const RowTile dO(p, g.d_o, rows), dO_by_columns(p, g.d_o, rows, Stored::by_columns);
   const int64_t first_row = row_tiles(p).offset(rows);
 
   for (const Span keys : visible) {
-    const Tile K(p, p.k, keys), V(p, p.v, keys);
+    const KeyTile K(p, p.k, keys), V(p, p.v, keys);
     const Scores P(rows, keys), dS(rows, keys);          // which first hold S and dP
     multiply(P, Q_by_columns, K.transposed(), p.scale);  // S = scale Q Kᵀ, recomputed
     b.mask.apply(P, rows, keys);
@@ -152,11 +152,12 @@ void backward_tile(const Attention& p, const Gradients& g, const Backward& b, Sp
 //              same 2       1 2 0      bits, however many threads there are.
 void backward_rounds(const Attention& p, const Gradients& g, const Backward& b) {
   constexpr int enough_jobs = 64;
+  constexpr int smallest_hand = 4;  // of key tiles, which must repay loading Q and dO
   const int64_t groups = int64_t{p.batch} * p.kv_heads;  // of query heads that share their keys
   const int64_t group_tiles = int64_t{p.heads / p.kv_heads} * row_tiles(p).per_head();
   if (groups == 0) return;
-  const int n = int(std::min<int64_t>(
-      {ceil_div<int64_t>(enough_jobs, groups), group_tiles, key_tiles(p).per_head()}));
+  const int n = int(std::min<int64_t>({ceil_div<int64_t>(enough_jobs, groups), group_tiles,
+                                       ceil_div(key_tiles(p).per_head(), smallest_hand)}));
 
   for (int round = 0; round < n; ++round) {
     parallel_for(groups * n, [&](int64_t job) {
@@ -183,16 +184,16 @@ void forward(const Attention& p, Call& call) {
 void backward(const Attention& p, const Gradients& g, Call& call) {
   const Tiling rows = row_tiles(p), keys = key_tiles(p);
   const Backward b = {.mask = {p, call},
-                      .dQ = {rows, p.dim, call},
-                      .dK = {keys, p.dim, call},
-                      .dV = {keys, p.dim, call},
+                      .dQ = {p, g.dq, rows, call},
+                      .dK = {p, g.dk, keys, call},
+                      .dV = {p, g.dv, keys, call},
                       .delta = call.take<float>(size_t(p.batch) * p.heads * p.seq)};
   if (!call.running()) return;
   parallel_for(rows.count(), [&](int64_t tile) { find_delta(p, g, b.delta, rows[tile]); });
   backward_rounds(p, g, b);
-  b.dQ.scale_and_store(g.dq, p.dtype, p.scale);
-  b.dK.scale_and_store(g.dk, p.dtype, p.scale);
-  b.dV.scale_and_store(g.dv, p.dtype, 1);
+  b.dQ.scale_and_store(p.scale);
+  b.dK.scale_and_store(p.scale);
+  b.dV.scale_and_store(1);
 }
 
 }  // namespace flash::cpu

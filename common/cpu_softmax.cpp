@@ -100,7 +100,8 @@ void backward_row(const Softmax& p, const SoftmaxGradients& g, Span row) {
 
 template <class Body>
 void for_each_row(const Softmax& p, Body body) {
-  const Tiling tiles = {p.batch, p.heads, p.seq};
+  const int rows_per_job = std::max(1, 4 * chunk_size / std::max(p.seq_k, 1));
+  const Tiling tiles = {p.batch, p.heads, p.seq, rows_per_job};
   parallel_for(tiles.count(), [&](int64_t tile) {
     const Span rows = tiles[tile];
     for (int i = 0; i < rows.count; ++i) body(Span{rows.batch, rows.head, rows.begin + i, 1});

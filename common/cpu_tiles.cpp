@@ -24,7 +24,13 @@ template <class T>
 void store_as(Output to, Matrix from, Span span, int first) {
   for (int i = 0; i < from.rows; ++i) {
     T* row = address<T>(to, span.batch, span.head, span.begin + i, first);
-    for (int j = 0; j < from.columns; ++j) row[j * to.column] = round_to<T>(from(i, j));
+    const float* source = &from(i, 0);
+    if (to.column == 1) {
+#pragma omp simd
+      for (int j = 0; j < from.columns; ++j) row[j] = round_to<T>(source[j]);
+    } else {
+      for (int j = 0; j < from.columns; ++j) row[j * to.column] = round_to<T>(source[j]);
+    }
   }
 }
 
@@ -75,27 +81,30 @@ void load(const Matrix& to, const Input& from, Dtype dtype, Span span, int first
 }
 
 void store(const Output& to, const Matrix& from, Dtype dtype, Span span, int first) {
-  with_type(dtype, [&]<class T>(T) { store_as<T>(to, from, span, first); });
+  with_type(dtype, [&]<class T>(T) { vectorised<store_as<T>>(to, from, span, first); });
 }
 
 void clear(const Matrix& matrix) { clear_lines(matrix, /*only_filler=*/false); }
 
-Sums::Sums(Tiling tiles, int dim, Call& call)
-    : tiles_(tiles),
-      dim_(dim),
-      data_(call.take<float>(size_t(tiles.batch) * tiles.heads * tiles.length * padded(dim))) {
+Sums::Sums(const Attention& p, const Output& gradient, Tiling tiles, Call& call)
+    : p_(p), gradient_(gradient), floats_(gradient), tiles_(tiles) {
+  if (p.dtype != Dtype::fp32 || gradient.column != 1 || p.dim != padded(p.dim)) {
+    const int64_t row = padded(p.dim), head = row * tiles.length, batch = head * tiles.heads;
+    floats_ = {call.take<float>(batch * tiles.batch), batch, head, row, 1};
+  }
   if (call.running()) parallel_for(tiles.count(), [&](int64_t t) { clear((*this)[tiles[t]]); });
 }
 
 Matrix Sums::operator[](Span span) const {
-  return {data_ + tiles_.offset(span) * padded(dim_), span.count, dim_, padded(dim_), 1};
+  float* first = address<float>(floats_, span.batch, span.head, span.begin);
+  return {first, span.count, p_.dim, floats_.row, 1};
 }
 
-void Sums::scale_and_store(const Output& to, Dtype dtype, float scale) const {
+void Sums::scale_and_store(float scale) const {
   parallel_for(tiles_.count(), [&](int64_t tile) {
     const Matrix sums = (*this)[tiles_[tile]];
     for (int i = 0; i < sums.rows; ++i) scale_row(sums, i, scale);
-    store(to, sums, dtype, tiles_[tile]);
+    if (floats_.data != gradient_.data) store(gradient_, sums, p_.dtype, tiles_[tile]);
   });
 }
 

@@ -9,7 +9,8 @@
 
 namespace flash::cpu {
 
-inline constexpr int tile_size = 64;  // rows, and keys
+// Each tile of K and V is loaded once for a tile of rows, so more rows mean fewer loads.
+inline constexpr int tile_rows = 128, tile_keys = 64;
 
 // Consecutive rows of one query head, or consecutive keys of one kv head.
 struct Span {
@@ -20,7 +21,7 @@ struct Span {
 
 // Numbers the tiles of a [batch, heads, length] tensor, in that order.
 struct Tiling {
-  int batch, heads, length;
+  int batch, heads, length, tile_size;
 
   int per_head() const { return ceil_div(length, tile_size); }
   int64_t count() const { return int64_t{batch} * heads * per_head(); }
@@ -37,10 +38,11 @@ struct Tiling {
     return (int64_t{span.batch} * heads + span.head) * length + span.begin;
   }
 };
-inline Tiling row_tiles(const Attention& p) { return {p.batch, p.heads, p.seq}; }
-inline Tiling key_tiles(const Attention& p) { return {p.batch, p.kv_heads, p.seq_k}; }
+inline Tiling row_tiles(const Attention& p) { return {p.batch, p.heads, p.seq, tile_rows}; }
+inline Tiling key_tiles(const Attention& p) { return {p.batch, p.kv_heads, p.seq_k, tile_keys}; }
 
 // Copies between floats and a tensor's rows `span`, from column `first` on. Loads zero the filler.
+// What is stored must be stored by rows.
 void load(const Matrix& to, const Input& from, Dtype dtype, Span span, int first = 0);
 void store(const Output& to, const Matrix& from, Dtype dtype, Span span, int first = 0);
 void clear(const Matrix& matrix);
@@ -54,14 +56,18 @@ inline void scale_row(const Matrix& matrix, int i, float factor) {
   for (int j = 0; j < matrix.columns; ++j) row[j] *= factor;
 }
 
+// An odd number of 64-byte cache lines. With a power of two, a walk down a column would keep coming
+// back to the same few sets of the cache, and evict itself.
+constexpr int line_stride(int length) { return padded(length) | padded(1); }
+
 enum class Stored { by_rows, by_columns };
 
-// A matrix with room of its own, on the stack: 64 KB at most, of which a narrow one touches little.
-template <int max_columns = max_dim>
+// A matrix with room of its own, on the stack. Only as much of it is touched as the matrix needs.
+template <int max_rows, int max_columns>
 struct Tile : Matrix {
   Tile(int height, int width, Stored order)
-      : Matrix{room, height, width, order == Stored::by_rows ? padded(width) : 1,
-               order == Stored::by_rows ? 1 : padded(height)} {}
+      : Matrix{room, height, width, order == Stored::by_rows ? line_stride(width) : 1,
+               order == Stored::by_rows ? 1 : line_stride(height)} {}
   Tile(const Attention& p, const Input& tensor, Span span, Stored order = Stored::by_rows)
       : Tile(span.count, p.dim, order) {
     load(*this, tensor, p.dtype, span);
@@ -69,27 +75,29 @@ struct Tile : Matrix {
   Tile(const Tile&) = delete;
   Tile& operator=(const Tile&) = delete;
 
-  alignas(64) float room[tile_size * max_columns];
+  alignas(64) float room[line_stride(max_rows) * line_stride(max_columns)];
 };
+using RowTile = Tile<tile_rows, max_dim>;
+using KeyTile = Tile<tile_keys, max_dim>;
 
 // Scores are stored by columns, so each lane of a vector follows one row. A row's maximum and sum
 // then need no step across lanes, and the rows that cannot see a key lie side by side.
-struct Scores : Tile<tile_size> {
+struct Scores : Tile<tile_rows, tile_keys> {
   Scores(Span rows, Span keys) : Tile(rows.count, keys.count, Stored::by_columns) {}
   float* column(int key) const { return &(*this)(0, key); }
 };
 
-// Float sums for a whole gradient, in the workspace.
+// A whole gradient, summed in floats: in place if its tensor suits, or else in the workspace.
 class Sums {
  public:
-  Sums(Tiling tiles, int dim, Call& call);
+  Sums(const Attention& p, const Output& gradient, Tiling tiles, Call& call);
   Matrix operator[](Span span) const;
-  void scale_and_store(const Output& to, Dtype dtype, float scale) const;
+  void scale_and_store(float scale) const;
 
  private:
+  const Attention& p_;
+  Output gradient_, floats_;
   Tiling tiles_;
-  int dim_;
-  float* data_;
 };
 
 // The mask, a tile at a time. Key tiles go by their numbers in key_tiles(p).

@@ -40,12 +40,14 @@ INLINE void multiply_block(const Product& product, int i, int j) {
   const float* a = &A(i, 0);
   const float* b = &B(0, j);
   for (int k = 0; k < A.columns; ++k) {
+    Vector from_b[width];
     UNROLL for (int x = 0; x < width; ++x) {
-      Vector from_b;
-      std::memcpy(&from_b, b + k * B.row_stride + x * lanes<Vector>, sizeof(Vector));
-      UNROLL for (int y = 0; y < height; ++y) {
-        sums[y][x] += a[y * A.row_stride + k * A.column_stride] * from_b;
-      }
+      std::memcpy(&from_b[x], b + k * B.row_stride + x * lanes<Vector>, sizeof(Vector));
+    }
+    UNROLL for (int y = 0; y < height; ++y) {
+      const float from_a = a[y * A.row_stride + k * A.column_stride];
+      UNROLL for (int x = 0; x < width; ++x)
+        sums[y][x] += from_a * from_b[x];
     }
   }
   UNROLL for (int y = 0; y < height; ++y) {
