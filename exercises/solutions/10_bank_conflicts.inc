@@ -1,0 +1,1 @@
+  return row * side + (column ^ row);  // (column + row) % side works too
