@@ -9,7 +9,8 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 
 .DELETE_ON_ERROR:
-.PHONY: flash test test-full fuzz format format-check lint install dist compare clean always
+.PHONY: flash test test-full fuzz format format-check lint install dist python \
+        test-python compare publish clean always
 flash: $(BUILD)/flash
 	@cmp -s $< $@ || { rm -f $@ && cp $< $@; }
 
@@ -29,8 +30,8 @@ accepts = $(shell printf '$(1)\nint main() {}' | $(CXX) $(2) -x c++ - -o /dev/nu
 OPENMP := $(if $(call accepts,,-fopenmp),-fopenmp)
 sanitizers := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
 language := -std=c++20 -I.
-flags := $(language) -MMD -MP -fPIC -pthread $(or $(OPENMP),-Wno-unknown-pragmas) $(sanitizers) \
-         -Wall -Wextra -Wno-missing-field-initializers $(if $(WERROR),-Werror)
+flags := $(language) -MMD -MP -fPIC -pthread -Wall -Wextra -Wno-missing-field-initializers \
+         $(or $(OPENMP),-fopenmp-simd -Wno-unknown-pragmas) $(sanitizers) $(if $(WERROR),-Werror)
 libraries := -pthread $(OPENMP) $(sanitizers)
 
 ifneq ($(NVCC),)
@@ -81,13 +82,10 @@ link = $(CXX) $(LDFLAGS) $^ $(libraries) $(LDLIBS) -o $@
 $(BUILD)/flash: $(call objects,main.cpp) $(cli) $(library)
 	$(link)
 
-$(BUILD)/libflash.a: $(library)
-	rm -f $@ && $(AR) rcs $@ $^
-
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
 
 clean:
-	rm -rf $(BUILD) flash
+	rm -rf $(BUILD) flash python/flash_ref/*.so
 
 # ---- Tests
 
@@ -115,6 +113,35 @@ run-fuzz%: $(BUILD)/fuzz%
 	$< -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$<- $(ARGS) $<.corpus
 
 -include exercises/exercises.mk
+
+# ---- Installing, and Python
+
+$(BUILD)/libflash.a: $(library)
+	rm -f $@ && $(AR) rcs $@ $^
+
+installed = $(DESTDIR)$(abspath $(PREFIX))
+install: $(BUILD)/flash $(BUILD)/libflash.a
+	install -d $(installed)/bin $(installed)/include $(installed)/lib/pkgconfig
+	install $(BUILD)/flash $(installed)/bin
+	install -m 644 flash.h $(installed)/include
+	install -m 644 $(BUILD)/libflash.a $(installed)/lib
+	printf '%s\n' 'prefix=$(abspath $(PREFIX))' 'Name: flash' 'Version: $(version)' \
+	  'Description: Attention and fused softmax' 'Cflags: -I$${prefix}/include' \
+	  'Libs: -L$${prefix}/lib -lflash $(libraries)' > $(installed)/lib/pkgconfig/flash.pc
+
+dist:
+	git archive --prefix=flash-$(version)/ -o flash-$(version).tar.gz HEAD
+
+$(BUILD)/libflash_ref.so: $(call objects,python/c_api.cpp) $(library)
+	$(link) -shared
+python: $(BUILD)/libflash_ref.so
+	install $< python/flash_ref/
+test-python: python
+	cd python && $(PYTHON) -m pytest $(ARGS)
+compare: python
+	PYTHONPATH=python $(PYTHON) -m compare --out $(BUILD)/compare.json $(ARGS)
+publish:
+	PYTHONPATH=python $(PYTHON) -m compare.publish $(wildcard docs/results/*.json)
 
 # ---- Formatting and lint
 
