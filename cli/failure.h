@@ -1,6 +1,8 @@
 // How the command line gives up: one line for stderr, and an exit status.
 #pragma once
+#include <array>
 #include <cstdint>
+#include <cstdio>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -13,12 +15,16 @@ template <class Part>
 std::string text_of(const Part& part) {
   if constexpr (std::is_integral_v<Part>) {
     return std::to_string(part);
+  } else if constexpr (std::is_floating_point_v<Part>) {
+    std::array<char, 32> digits = {};
+    std::snprintf(digits.data(), digits.size(), "%.4g", double(part));
+    return digits.data();
   } else {
     return std::string(part);
   }
 }
 
-// Strings and integers, one after another.
+// Strings and numbers, one after another.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   return (text_of(parts) + ...);

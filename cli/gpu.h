@@ -23,6 +23,8 @@ void gpu_copy(void* to, const void* from, size_t bytes);  // either way, after a
 // Something to time. It enqueues its work on the stream that it is given.
 using Work = std::function<void(void* stream)>;
 
+inline constexpr size_t flush_bytes = 256 << 20;  // what timing takes of the GPU's memory
+
 // The milliseconds of each run of `work`, with a cold cache. -1 runs means enough for a median.
 std::vector<double> gpu_times(const Work& work, int runs);
 std::vector<double> gpu_copy_times(size_t bytes);

@@ -24,6 +24,11 @@ using SoftmaxJob = Job<Softmax, SoftmaxGradients>;
 inline bool has_backward(const Gradients& g) { return g.d_o.data != nullptr; }
 inline bool has_backward(const SoftmaxGradients& g) { return g.dy.data != nullptr; }
 
+template <class Problem>
+Shape scores_of(const Problem& p) {
+  return {p.batch, p.heads, p.seq, p.seq_k};
+}
+
 struct AttentionTensors {
   Tensor q, k, v, o, lse, d_o, dq, dk, dv;  // lse has one column
 };

@@ -22,18 +22,28 @@ enum class Pattern : uint8_t {
   qk_sparse,
   random_eviction,
 };
-inline constexpr std::array<std::string_view, 12> pattern_names = {"full",
-                                                                   "causal",
-                                                                   "sliding-window",
-                                                                   "causal-document",
-                                                                   "document",
-                                                                   "share-question",
-                                                                   "global-sliding-window",
-                                                                   "causal-blockwise",
-                                                                   "prefix-lm-document",
-                                                                   "prefix-lm-causal",
-                                                                   "qk-sparse",
-                                                                   "random-eviction"};
+
+struct PatternFacts {
+  enum SizedBy : uint8_t { nothing = 0, window = 1, docs = 2, both = 3 };
+  std::string_view name;
+  bool causal;
+  int columns;
+  SizedBy sized_by = nothing;
+};
+inline constexpr std::array<PatternFacts, 12> patterns = {{
+    {"full", false, 0},
+    {"causal", true, 0},
+    {"sliding-window", true, 1, PatternFacts::window},
+    {"causal-document", true, 1, PatternFacts::docs},
+    {"document", false, 2, PatternFacts::docs},
+    {"share-question", true, 1, PatternFacts::docs},
+    {"global-sliding-window", false, 4, PatternFacts::window},
+    {"causal-blockwise", true, 2, PatternFacts::docs},
+    {"prefix-lm-document", false, 2, PatternFacts::both},
+    {"prefix-lm-causal", false, 2, PatternFacts::window},
+    {"qk-sparse", true, 2},
+    {"random-eviction", true, 1},
+}};
 
 struct PatternSizes {
   int window = 0;         // 0, or no documents, means in proportion to seq_k

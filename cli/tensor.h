@@ -13,6 +13,23 @@ namespace flash::cli {
 using Shape = std::array<int64_t, 4>;  // batch, head, row, column
 enum class Layout : uint8_t { bshd, bhsd, bhds };
 
+// The axes of a Shape, outermost first, as a layout stores them.
+inline std::array<int, 4> axes_of(Layout layout) {
+  if (layout == Layout::bshd) return {0, 2, 1, 3};
+  return layout == Layout::bhsd ? std::array{0, 1, 2, 3} : std::array{0, 1, 3, 2};
+}
+
+// Calls body(n, batch, head, row) for the n-th row of `shape`, on all cores.
+template <class Body>
+void for_each_row(Shape shape, Body body) {
+  constexpr int64_t worth_threads = 1 << 16;  // elements
+  const int64_t heads = shape[1], rows = shape[2], count = shape[0] * heads * rows;
+#pragma omp parallel for if (count * shape[3] > worth_threads)
+  for (int64_t n = 0; n < count; n++) {
+    body(n, int(n / rows / heads), int(n / rows % heads), int(n % rows));
+  }
+}
+
 // A view that also knows its shape and dtype. Like a pointer, it owns nothing.
 struct Tensor {
   Output view;
@@ -43,6 +60,9 @@ constexpr uint64_t random_bits(uint64_t seed, uint64_t counter) {
   return bits ^ bits >> 31;
 }
 
+// Aligned to 256 bytes. Every byte starts as 0xff, which is NaN in all three dtypes.
+Buffer host_allocate(size_t bytes);
+
 class Memory {
  public:
   // A dry Memory only counts, so that a job can be weighed before it exists. What it hands out
@@ -51,8 +71,7 @@ class Memory {
   bool dry() const { return dry_; }
   double bytes() const { return bytes_; }
 
-  // Aligned to 256 bytes. Every byte starts as 0xff, which is NaN in all three dtypes.
-  char* allocate(double bytes);
+  char* allocate(double bytes);  // as host_allocate does
   Tensor tensor(Shape shape, Dtype dtype, Layout layout = Layout::bshd);
 
   // A contiguous array that is broadcast along each axis of size 1: a bias, a mask or ranges.
