@@ -227,7 +227,9 @@ SoftmaxRow softmax(const Softmax& p, const SoftmaxGradients& g, Position row, Pr
   softmax_in_place(y, round);
   if (!g.dy.data) return {y, dx};
 
-  const double delta = dot(y, load(g.dy, p.dtype, row, dy));
+  load(g.dy, p.dtype, row, dy);
+  for (int j = 0; j < p.seq_k; j++) dy[j] = y[j] == 0 ? 0 : dy[j];  // hidden, even if infinite
+  const double delta = dot(y, dy);
   for (int j = 0; j < p.seq_k; j++) dx[j] = round(p.scale * y[j] * (dy[j] - delta));
   return {y, dx};
 }

@@ -13,6 +13,7 @@
 #include <set>
 
 #include "cli/failure.h"
+#include "cli/host.h"
 #include "cli/job.h"
 #include "common/numbers.h"
 #include "reference.h"
@@ -175,6 +176,13 @@ void for_each_of(const std::set<Position>& sample, Body body) {
   for (size_t n = 0; n < positions.size(); n++) body(positions[n]);
 }
 
+// Each sampled row has a Position and two RowSums, and each thread a few numbers for every key.
+double bytes_to_sample(double all_rows, double fewest_rows, int keys) {
+  constexpr double bytes_a_row = 160, bytes_a_key = 64;
+  const double rows = std::min(all_rows, fewest_rows + default_effort / row_overhead);
+  return rows * bytes_a_row + std::min<double>(rows, host_threads()) * keys * bytes_a_key;
+}
+
 // ---- Attention ----
 
 class AttentionCheck {
@@ -295,6 +303,17 @@ Check check_outputs(const Softmax& p, const SoftmaxGradients& g, double effort) 
   Check check = {{y.verdict("y", p.dtype)}, std::ssize(rows), all_rows};
   if (has_backward(g)) check.outputs.push_back(dx.verdict("dx", p.dtype));
   return check;
+}
+
+double check_bytes(const Attention& p) {
+  constexpr double most_heads_sampled = 5;  // kv heads, once each is too large for the effort
+  const double rows_and_keys = double(p.heads) / p.kv_heads * p.seq + p.seq_k;
+  return bytes_to_sample(rows_and_keys * p.batch * p.kv_heads, rows_and_keys * most_heads_sampled,
+                         p.seq_k);
+}
+
+double check_bytes(const Softmax& p) {
+  return bytes_to_sample(double(p.batch) * p.heads * p.seq, 0, p.seq_k);
 }
 
 }  // namespace flash::cli

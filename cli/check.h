@@ -31,4 +31,8 @@ inline constexpr double default_effort = 1e7;
 Check check_outputs(const Attention& p, const Gradients& g, double effort = default_effort);
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g, double effort = default_effort);
 
+// At least what the check will allocate. It grows with seq + seq_k, never with their product.
+double check_bytes(const Attention& p);
+double check_bytes(const Softmax& p);
+
 }  // namespace flash::cli

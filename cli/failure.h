@@ -1,34 +1,14 @@
 // How the command line gives up: one line for stderr, and an exit status.
 #pragma once
-#include <array>
 #include <cstdint>
-#include <cstdio>
 #include <stdexcept>
-#include <string>
-#include <type_traits>
+
+#include "cli/text.h"
+#include "flash.h"
 
 namespace flash::cli {
 
 enum class Exit : uint8_t { passed, check_failed, bad_input, machine_error };
-
-template <class Part>
-std::string text_of(const Part& part) {
-  if constexpr (std::is_integral_v<Part>) {
-    return std::to_string(part);
-  } else if constexpr (std::is_floating_point_v<Part>) {
-    std::array<char, 32> digits = {};
-    std::snprintf(digits.data(), digits.size(), "%.4g", double(part));
-    return digits.data();
-  } else {
-    return std::string(part);
-  }
-}
-
-// Strings and numbers, one after another.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
-  return (text_of(parts) + ...);
-}
 
 struct Failure : std::runtime_error {
   Exit exit;
@@ -41,6 +21,12 @@ struct Failure : std::runtime_error {
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw Failure(Exit::bad_input, parts...);
+}
+
+inline void require(const Status& status) {
+  if (status) return;
+  const bool bad_input = status.code == Status::bad_input;
+  throw Failure(bad_input ? Exit::bad_input : Exit::machine_error, status.message);
 }
 
 }  // namespace flash::cli

@@ -113,8 +113,12 @@ void gpu_copy(void* to, const void* from, size_t bytes) {
   must(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
 }
 
+void gpu_enqueue_copy(void* to, const void* from, size_t bytes, void* stream) {
+  must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, cudaStream_t(stream)), "copying");
+}
+
 // A busy GPU meets its power limit and slows down, so rest it first and measure only briefly.
-std::vector<double> gpu_times(const Work& work, int runs) {
+std::vector<double> gpu_times(const Work& work, std::optional<int> runs) {
   constexpr auto rest = std::chrono::milliseconds(100);
   constexpr double warm_up_ms = 5, measured_ms = 40;
   constexpr double flush_ms = 0.1;  // roughly; it keeps the shortest kernels to some hundred runs
@@ -124,17 +128,7 @@ std::vector<double> gpu_times(const Work& work, int runs) {
   std::this_thread::sleep_for(rest);
   const double each_ms = std::ranges::min(stopwatch.replay(trial_runs)) + flush_ms;
   stopwatch.replay(std::max(int(warm_up_ms / each_ms), 1));
-  return stopwatch.replay(runs > 0 ? runs : std::max(int(measured_ms / each_ms), 1));
-}
-
-std::vector<double> gpu_copy_times(size_t bytes) {
-  const Buffer from = gpu_allocate(bytes), to = gpu_allocate(bytes);
-  const auto copy = [&](void* stream) {
-    must(cudaMemcpyAsync(to.get(), from.get(), bytes, cudaMemcpyDeviceToDevice,
-                         static_cast<cudaStream_t>(stream)),
-         "copying");
-  };
-  return gpu_times(copy, -1);
+  return stopwatch.replay(runs.value_or(std::max(int(measured_ms / each_ms), 1)));
 }
 
 }  // namespace flash::cli
@@ -150,8 +144,10 @@ const Gpu& find_gpu() {
 size_t gpu_bytes_free() { no_gpu(); }
 Buffer gpu_allocate(size_t /*bytes*/) { no_gpu(); }
 void gpu_copy(void* /*to*/, const void* /*from*/, size_t /*bytes*/) { no_gpu(); }
-std::vector<double> gpu_times(const Work& /*work*/, int /*runs*/) { no_gpu(); }
-std::vector<double> gpu_copy_times(size_t /*bytes*/) { no_gpu(); }
+std::vector<double> gpu_times(const Work& /*work*/, std::optional<int> /*runs*/) { no_gpu(); }
+void gpu_enqueue_copy(void* /*to*/, const void* /*from*/, size_t /*bytes*/, void* /*stream*/) {
+  no_gpu();
+}
 
 }  // namespace flash::cli
 #endif

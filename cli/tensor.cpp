@@ -11,7 +11,7 @@
 namespace flash::cli {
 namespace {
 
-constexpr std::align_val_t alignment{256};
+constexpr size_t alignment = 256;
 constexpr int normal_count = 1 << 16;
 
 // Normal numbers by the Box-Muller transform. Picking among them is ten times faster than it.
@@ -55,18 +55,14 @@ void Tensor::fill_normal(uint64_t seed, float deviation, float mean) const {
 }
 
 Buffer host_allocate(size_t bytes) {
-  Buffer buffer(static_cast<char*>(operator new(bytes, alignment)),
-                [](void* data) { operator delete(data, alignment); });
-  constexpr size_t chunk = 1 << 22;  // the first touch of each page is slow, so share it out
-#pragma omp parallel for if (bytes > chunk)
-  for (size_t start = 0; start < bytes; start += chunk) {
-    std::memset(buffer.get() + start, 0xff, std::min(chunk, bytes - start));
-  }
+  Buffer buffer(static_cast<char*>(operator new(bytes, std::align_val_t{alignment})),
+                [](void* data) { operator delete(data, std::align_val_t{alignment}); });
+  for_each_chunk(bytes, [&](size_t at, size_t n) { std::memset(buffer.get() + at, 0xff, n); });
   return buffer;
 }
 
 char* Memory::allocate(double bytes) {
-  alignas(size_t(alignment)) static char nowhere;
+  alignas(alignment) static char nowhere;
   bytes_ += bytes;
   if (dry_) return &nowhere;
   const size_t size = std::max(size_t(bytes), size_t{1});

@@ -30,6 +30,14 @@ void for_each_row(Shape shape, Body body) {
   }
 }
 
+// Calls body(start, count) for pieces of a buffer, on all cores.
+template <class Body>
+void for_each_chunk(size_t bytes, Body body) {
+  constexpr size_t chunk = 1 << 20;
+#pragma omp parallel for if (bytes > chunk)
+  for (size_t start = 0; start < bytes; start += chunk) body(start, std::min(chunk, bytes - start));
+}
+
 // A view that also knows its shape and dtype. Like a pointer, it owns nothing.
 struct Tensor {
   Output view;

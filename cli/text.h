@@ -1,0 +1,56 @@
+// Putting strings together.
+#pragma once
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <string>
+#include <type_traits>
+
+namespace flash::cli {
+
+// One number in a printf format.
+inline std::string formatted(const char* format, double number) {
+  std::string text(std::snprintf(nullptr, 0, format, number), ' ');
+  std::snprintf(text.data(), text.size() + 1, format, number);
+  return text;
+}
+
+template <class Part>
+std::string text_of(const Part& part) {
+  if constexpr (std::is_integral_v<Part>) {
+    return std::to_string(part);
+  } else if constexpr (std::is_floating_point_v<Part>) {
+    return formatted("%.4g", part);
+  } else {
+    return std::string(part);
+  }
+}
+
+// Strings and numbers, one after another.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::string text;
+  (text.append(text_of(parts)), ...);
+  return text;
+}
+
+std::string join(const auto& parts) {
+  std::string text;
+  for (const auto& part : parts) text += concat(text.empty() ? "" : ", ", part);
+  return text;
+}
+
+// Fills a column of a table, with at least one space before the next.
+inline std::string padded(std::string text, size_t width) {
+  text.resize(std::max(text.size() + 1, width), ' ');
+  return text;
+}
+
+inline std::string bytes_text(double bytes) {
+  constexpr std::array units = {" bytes", " kB", " MB", " GB", " TB", " PB", " EB"};
+  size_t unit = 0;
+  for (; bytes >= 999.5 && unit + 1 < units.size(); unit++) bytes /= 1000;
+  return formatted("%.3g", bytes) + units[unit];
+}
+
+}  // namespace flash::cli
