@@ -1,0 +1,183 @@
+// Fused scale, mask and softmax, forward and backward. Read this file first.
+// Try: ./flash --op softmax --seq 2048 --causal        (with no GPU, add --backend emulated)
+//
+//   y[j] = exp(s[j] - m) / l,   where s = scale x, or -inf if hidden,
+//                                     m = max s,  l = Σ exp(s - m)
+//
+// Subtracting m changes nothing but keeps exp from overflowing. There is so little arithmetic here
+// that only memory traffic counts, so each element is read once and written once: a team of threads
+// holds the whole row in its registers between the two. common/rows.cuh deals the row out.
+#include <cfloat>
+
+#include "common/rows.cuh"
+
+namespace flash::TARGET {
+namespace {
+
+// How many chunks of each input a thread holds. They must fit in 64 registers, as floats.
+constexpr int forward_chunks = 4, backward_chunks = 2;
+
+// Online softmax: m and l for the scores seen so far, without knowing those still to come.
+//
+// When a new score raises m, every term already in l was taken against the old m, and is too large
+// by the same factor, exp(m_new - m_old). So one multiplication mends them all:
+//
+//   scores seen     m    l
+//   1               1    1
+//   1, 3            3    1 · exp(1 - 3) + 1    = 1.135
+//   1, 3, 2         3    1.135 + exp(2 - 3)    = 1.503
+//
+// The same step joins the m and l of different threads. FlashAttention is built on it.
+class RunningSoftmax {
+ public:
+  // scale · x could overflow, so a score is just ±x / 2, and any two have a finite difference.
+  // `weight` applies the rest of the scale, after m is subtracted.
+  DEVICE explicit RunningSoftmax(float scale)
+      : half_sign_(scale == 0 ? 0 : copysignf(0.5F, scale)), size_(scale == 0 ? 1 : fabsf(scale)) {}
+
+  DEVICE float score(float x) const { return half_sign_ * x; }
+
+  template <size_t N>
+  DEVICE void absorb(const Floats<N>& s) {
+    float m_new = m_;
+    UNROLL for (size_t i = 0; i < N; ++i) m_new = fmaxf(m_new, s[i]);
+    raise_to(m_new);
+    UNROLL for (size_t i = 0; i < N; ++i) l_ += weight(s[i]);
+  }
+
+  // From this thread's m and l to the whole row's.
+  DEVICE void merge(Teams teams) {
+    raise_to(team_max(m_, teams));
+    l_ = team_sum(l_, teams);
+  }
+
+  // A wholly hidden row has l = 0, and gets zeros. A NaN score makes l, and so its row, NaN.
+  template <size_t N>
+  DEVICE Floats<N> normalise(Floats<N> s) const {
+    const float share = l_ == 0 ? 0 : 1 / l_;
+    UNROLL for (size_t i = 0; i < N; ++i) s[i] = weight(s[i]) * share;
+    return s;
+  }
+
+ private:
+  // exp(s - m), at the true scale. The GPU's own instruction is 2^x.
+  DEVICE float weight(float s) const { return fast_exp2((s - m_) * size_ * (2 * log2_e)); }
+
+  DEVICE void raise_to(float m_new) {
+    const float m_old = m_;
+    m_ = m_new;
+    l_ *= weight(m_old);
+  }
+
+  float half_sign_, size_;
+  float m_ = -FLT_MAX;  // not -inf, because a hidden score minus that would be NaN
+  float l_ = 0;
+};
+
+template <class T, class AnyPart>
+DEVICE auto load_scores(const Softmax& p, const Row<T>& row, AnyPart part,
+                        const RunningSoftmax& softmax) {
+  const auto x = row.load(p.x, part);
+  const auto hidden = row.hidden(part, p.hidden);
+  auto s = x.floats();
+  UNROLL for (int i = 0; i < x.size; ++i) s[i] = hidden[i] ? -INFINITY : softmax.score(s[i]);
+  return s;
+}
+
+// The two loops run only if the row is too long for the largest team to hold. The extra chunks
+// then pass through twice, once to count towards m and l and once to be written.
+template <class T>
+__global__ void __launch_bounds__(largest_team) softmax_forward(Softmax p, Teams teams) {
+  const Row<T> row(p, p.y, teams);
+  const Held<forward_chunks> held;
+  RunningSoftmax softmax(p.scale);
+
+  for (int chunk = forward_chunks; row.has_chunk(chunk); ++chunk) {
+    softmax.absorb(load_scores(p, row, Extra{chunk}, softmax));
+  }
+  const auto s = load_scores(p, row, held, softmax);
+  softmax.absorb(s);
+
+  softmax.merge(teams);
+
+  row.store(p.y, held, softmax.normalise(s));
+  for (int chunk = forward_chunks; row.has_chunk(chunk); ++chunk) {
+    row.store(p.y, Extra{chunk}, softmax.normalise(load_scores(p, row, Extra{chunk}, softmax)));
+  }
+}
+
+// The backward pass. Raising s[j] raises y[j], and lowers every y in proportion to its size:
+//
+//   dx[j] = scale y[j] (dy[j] - δ),   where δ = Σ y dy
+//
+// It has the forward's shape: a sum over the row, and then a step for each element.
+template <size_t N>
+struct Terms {
+  Floats<N> y, dy;
+
+  DEVICE float delta() const {
+    float sum = 0;
+    UNROLL for (size_t i = 0; i < N; ++i) sum += y[i] * dy[i];
+    return sum;
+  }
+
+  DEVICE Floats<N> dx(float delta, float scale) const {
+    Floats<N> result;
+    UNROLL for (size_t i = 0; i < N; ++i) result[i] = y[i] * (dy[i] - delta) * scale;
+    return result;
+  }
+};
+
+template <class T, class AnyPart>
+DEVICE auto load_terms(const Softmax& p, const Input& gradient, const Row<T>& row, AnyPart part) {
+  const auto y = row.load(p.y, part);
+  const auto dy = row.load(gradient, part);
+  const auto hidden = row.hidden(part);
+  Terms<y.size> terms = {y.floats(), dy.floats()};
+  UNROLL for (int i = 0; i < y.size; ++i) {
+    if (hidden[i]) terms.y[i] = 0;
+    if (terms.y[i] == 0) terms.dy[i] = 0;  // a hidden dy may be infinite, as log(y)'s is
+  }
+  return terms;
+}
+
+template <class T>
+__global__ void __launch_bounds__(largest_team)
+    softmax_backward(Softmax p, SoftmaxGradients g, Teams teams) {
+  const Row<T> row(p, g.dx, teams);
+  const Held<backward_chunks> held;
+  float delta = 0;
+
+  for (int chunk = backward_chunks; row.has_chunk(chunk); ++chunk) {
+    delta += load_terms(p, g.dy, row, Extra{chunk}).delta();
+  }
+  const auto terms = load_terms(p, g.dy, row, held);
+  delta += terms.delta();
+
+  delta = team_sum(delta, teams);
+
+  row.store(g.dx, held, terms.dx(delta, p.scale));
+  for (int chunk = backward_chunks; row.has_chunk(chunk); ++chunk) {
+    row.store(g.dx, Extra{chunk}, load_terms(p, g.dy, row, Extra{chunk}).dx(delta, p.scale));
+  }
+}
+
+bool is_empty(const Softmax& p) { return std::min({p.batch, p.heads, p.seq, p.seq_k}) == 0; }
+
+}  // namespace
+
+void forward(const Softmax& p, Call& call) {
+  if (is_empty(p)) return;
+  const Teams teams = form_teams(p, p.y, forward_chunks);
+  const auto kernel = with_type(p.dtype, [](auto t) { return softmax_forward<decltype(t)>; });
+  launch(kernel, grid_of(p, teams), call, p, teams);
+}
+
+void backward(const Softmax& p, const SoftmaxGradients& g, Call& call) {
+  if (is_empty(p)) return;
+  const Teams teams = form_teams(p, g.dx, backward_chunks);
+  const auto kernel = with_type(p.dtype, [](auto t) { return softmax_backward<decltype(t)>; });
+  launch(kernel, grid_of(p, teams), call, p, g, teams);
+}
+
+}  // namespace flash::TARGET
