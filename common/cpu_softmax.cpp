@@ -22,9 +22,9 @@ struct Chunk {
     load({x, 1, visible, chunk_size, 1}, tensor, p.dtype, row, first);
   }
 
-  // What the causal mask hides is never read, and is written as zeros.
-  void write(const Softmax& p, const Output& tensor, Span row) {
-    std::fill(x + visible, x + count, 0.F);
+  // What the causal mask hides is never read, and is written as `hidden`.
+  void write(const Softmax& p, const Output& tensor, Span row, float hidden) {
+    std::fill(x + visible, x + count, hidden);
     store(tensor, {x, 1, count, chunk_size, 1}, p.dtype, row, first);
   }
 
@@ -77,24 +77,26 @@ void forward_row(const Softmax& p, Span row) {
     Chunk chunk(p, p.x, row, first);
     vectorised<scale_and_hide>(p, row, chunk);
     vectorised<exponentiate>(chunk, m, l == 0 ? 0.F : float(1 / l));
-    chunk.write(p, p.y, row);
+    chunk.write(p, p.y, row, std::isnan(l) ? NAN : 0);  // one NaN spoils the whole row
   }
 }
 
-// dx = scale y ∘ (dy - δ), where δ = Σ y dy.
+// dx = scale y ∘ (dy - δ), where δ = Σ y dy. Where y is 0, dy is ignored: log y makes it infinite.
 void backward_row(const Softmax& p, const SoftmaxGradients& g, Span row) {
   double delta = 0;
   for (int first = 0; first < p.seq_k; first += chunk_size) {
     const Chunk y(p, as_input(p.y), row, first), dy(p, g.dy, row, first);
 #pragma omp simd reduction(+ : delta)
-    for (int j = 0; j < y.visible; ++j) delta += y.x[j] * dy.x[j];
+    for (int j = 0; j < y.visible; ++j) delta += y.x[j] * zero_unless(y.x[j] != 0, dy.x[j]);
   }
   for (int first = 0; first < p.seq_k; first += chunk_size) {
     Chunk y(p, as_input(p.y), row, first);
     const Chunk dy(p, g.dy, row, first);
 #pragma omp simd
-    for (int j = 0; j < y.visible; ++j) y.x[j] = p.scale * (y.x[j] * (dy.x[j] - float(delta)));
-    y.write(p, g.dx, row);
+    for (int j = 0; j < y.visible; ++j) {
+ y.x[j] = p.scale * (y.x[j] * (zero_unless(y.x[j] != 0, dy.x[j]) - float(delta)));
+}
+    y.write(p, g.dx, row, 0);
   }
 }
 

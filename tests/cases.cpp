@@ -1,0 +1,278 @@
+// Turning a case into tensors, running it under guard, and comparing what comes out.
+#include "tests/cases.h"
+
+#include <cstring>
+#include <limits>
+
+#include "cli/failure.h"
+#include "common/numbers.h"
+
+namespace flash::test {
+namespace {
+
+using cli::concat;
+using cli::Shape;
+
+constexpr size_t guard_bytes = 1024;
+constexpr unsigned char untouched = 0xff;  // what cli::Memory fills new memory with
+constexpr double check_effort = 1e6;
+
+std::string describe(const char* name, Varies varies) {
+  constexpr std::array axes = {"", "key", "head+key", "row+key", "row", "all"};
+  return varies == Varies::absent ? "" : concat(" ", name, "-by-", axes[size_t(varies)]);
+}
+
+std::string describe_masks(const Case& c) {
+  std::string text = c.causal ? " causal" : "";
+  if (c.pattern != Pattern::full) text += concat(" ", cli::patterns[size_t(c.pattern)].name);
+  if (c.range_columns) text += concat(" ranges-of-", c.range_columns);
+  if (c.mask_per_head) text += " per-head";
+  if (c.sequences) text += concat(" packed-", c.sequences);
+  return text + describe("bias", c.bias) + describe("hidden", c.hidden);
+}
+
+// The axes from outermost to innermost.
+std::array<int, 4> order_of(Storage storage, Dice& dice) {
+  if (storage == Storage::bhsd) return {0, 1, 2, 3};
+  if (storage == Storage::bhds) return {0, 1, 3, 2};
+  std::array order = {0, 2, 1, 3};
+  for (int n = 3; n > 0 && storage == Storage::shuffled; n--) {
+    std::swap(order[n], order[dice.between(0, n)]);
+  }
+  return order;
+}
+
+// Sets each element's bytes to `untouched`.
+void erase(const Tensor& tensor) {
+  if (!tensor.view.data) return;
+  with_type(tensor.dtype, [&]<class T>(T) {
+    cli::for_each_row(tensor.shape, [&](int64_t, int batch, int head, int row) {
+      for (int column = 0; column < tensor.shape[3]; column++) {
+        std::memset(address<T>(tensor.view, batch, head, row, column), untouched, sizeof(T));
+      }
+    });
+  });
+}
+
+// The largest difference, as a share of the largest value. A NaN makes it infinite.
+double relative_difference(const std::vector<float>& x, const std::vector<float>& y) {
+  double difference = 0, size = std::numeric_limits<double>::min();
+  for (size_t n = 0; n < x.size(); n++) {
+    if (std::isnan(x[n] - y[n])) return INFINITY;
+    difference = std::max<double>(difference, std::fabs(x[n] - y[n]));
+    size = std::max<double>(size, std::fabs(x[n]));
+  }
+  return difference / size;
+}
+
+}  // namespace
+
+bool is_present(Backend backend) {
+  if (!cli::is_gpu(backend)) return true;
+  if (!cli::find_gpu().present) return false;
+  if (backend == Backend::cuda) return true;
+  const Attention plainest = {.seq = 128, .seq_k = 128, .dim = 64};
+  const AttentionJob job = cli::random_job(plainest, 0, cli::Layout::bshd, cli::Memory(true));
+  return bool(cli::plan(job, backend).status);
+}
+
+std::string describe(const Case& c) {
+  constexpr std::array dtypes = {"bf16", "fp16", "fp32"};
+  constexpr std::array storages = {"bshd", "bhsd", "packed-qkv", "gaps", "bhds", "odd", "shuffled"};
+  std::string text =
+      concat("b", c.batch, " h", c.heads, "/", c.kv_heads, " seq ", c.seq, "x", c.seq_k, " d", c.dim,
+             " ", dtypes[size_t(c.dtype)], " ", storages[size_t(c.storage)], describe_masks(c));
+  if (!std::isnan(c.scale)) text += concat(" scale ", c.scale);
+  if (c.deviation != 1 || c.mean != 0) text += concat(" inputs ", c.mean, "+-", c.deviation);
+  if (c.deterministic) text += " deterministic";
+  return concat(text, " seed ", c.seed);
+}
+
+bool may_refuse(const Case& c, Backend backend) {
+  return backend == Backend::hopper && (c.dtype == Dtype::fp32 || c.deterministic ||
+                                        c.dim % 8 != 0 || c.storage >= Storage::bhds);
+}
+
+Trial::Trial(const Case& c) : case_(c) {
+  p = {.batch = c.batch,
+       .heads = c.heads,
+       .kv_heads = c.kv_heads,
+       .seq = c.seq,
+       .seq_k = c.seq_k,
+       .dim = c.dim,
+       .dtype = c.dtype,
+       .scale = std::isnan(c.scale) ? float(1 / std::sqrt(c.dim)) : c.scale,
+       .causal = c.causal};
+  g.deterministic = c.deterministic;
+  place_tensors();
+  add_masks(*this, c);
+
+  Dice dice(c.seed);
+  const cli::AttentionTensors t = tensors();
+  for (const Tensor& input : {t.q, t.k, t.v}) input.fill_normal(dice.bits(), c.deviation, c.mean);
+  t.d_o.fill_normal(dice.bits());
+}
+
+char* Trial::allocate(size_t bytes) {
+  const size_t size = ceil_div(bytes, sizeof(uint64_t)) * sizeof(uint64_t) + 2 * guard_bytes;
+  char* block = memory.allocate(double(size));
+  blocks_.emplace_back(block, size);
+  return block + guard_bytes;
+}
+
+Output Trial::place(Shape shape, Dice& dice) {
+  const Storage storage = case_.storage;
+  const int gap = storage == Storage::gaps ? 8 : storage == Storage::odd ? 1 : 0;
+  const std::array order = order_of(storage, dice);
+  Shape strides = {};
+  int64_t size = 1, start = gap;
+  for (int n = 3; n >= 0; n--) {
+    const int axis = order[n];
+    const bool backwards = storage == Storage::shuffled && dice.one_in(4);
+    strides[axis] = backwards ? -size : size;
+    if (backwards) start += size * (shape[axis] - 1);
+    size = size * shape[axis] + gap;
+  }
+  char* first = allocate(size * size_of(p.dtype)) + start * size_of(p.dtype);
+  return {first, strides[0], strides[1], strides[2], strides[3]};
+}
+
+void Trial::place_tensors() {
+  Dice dice(~case_.seed);
+  const Shape rows = tensors().q.shape, keys = tensors().k.shape;
+  const auto place_three = [&]() -> std::array<Output, 3> {
+    if (case_.storage != Storage::packed_qkv) {
+      return {place(rows, dice), place(keys, dice), place(keys, dice)};
+    }
+    const Shape all = {p.batch, p.heads + 2 * p.kv_heads, std::max(p.seq, p.seq_k), p.dim};
+    const Output q = place(all, dice);
+    Output k = q, v = q;
+    k.data = static_cast<char*>(q.data) + p.heads * q.head * size_of(p.dtype);
+    v.data = static_cast<char*>(k.data) + p.kv_heads * q.head * size_of(p.dtype);
+    return {q, k, v};
+  };
+  const auto [q, k, v] = place_three();
+  const auto [dq, dk, dv] = place_three();
+  p.q = Tensor{q}.input();
+  p.k = Tensor{k}.input();
+  p.v = Tensor{v}.input();
+  p.o = place(rows, dice);
+  p.lse = reinterpret_cast<float*>(allocate(sizeof(float) * p.batch * p.heads * p.seq));
+  g = {Tensor{place(rows, dice)}.input(), dq, dk, dv, g.deterministic};
+}
+
+void Trial::erase_outputs() const {
+  const cli::AttentionTensors t = tensors();
+  for (const Tensor& output : {t.o, t.lse, t.dq, t.dk, t.dv}) erase(output);
+}
+
+// A sum of one hash for each word of memory that is not part of an output.
+uint64_t Trial::fingerprint() const {
+  std::vector<std::vector<char>> saved;
+  for (const std::span<const char> block : blocks_) saved.emplace_back(block.begin(), block.end());
+  erase_outputs();
+  uint64_t sum = 0;
+  for (size_t n = 0; n < blocks_.size(); n++) {
+    for (size_t at = 0; at < blocks_[n].size(); at += sizeof(uint64_t)) {
+      uint64_t word = 0;
+      std::memcpy(&word, &blocks_[n][at], sizeof word);
+      sum += cli::random_bits(word, at);
+    }
+    std::ranges::copy(saved[n], const_cast<char*>(blocks_[n].data()));
+  }
+  return sum;
+}
+
+bool Trial::run(Backend backend) {
+  const Plan plan = cli::plan(*this, backend);
+  if (!plan.status && may_refuse(case_, backend)) {
+    CHECK(plan.status.code == Status::bad_input);
+    return false;
+  }
+  REQUIRE_MESSAGE(bool(plan.status), plan.status.message);
+  REQUIRE(plan.backend == backend);
+
+  // Garbage that reads as NaN and -1, as huge numbers, or as small ones. Any alignment must do.
+  Dice dice(case_.seed + runs_++);
+  const size_t lead = guard_bytes + dice.between(0, 255), bytes = plan.workspace_bytes;
+  cli::Memory scratch;
+  char* block = scratch.allocate(double(lead + bytes + guard_bytes));
+  std::memset(block + lead, dice.one_of({0xff, 0x7e, 0x01}), bytes);
+
+  erase_outputs();
+  const uint64_t before = fingerprint();
+  cli::Staged<AttentionJob> staged(*this, {plan.status, backend});
+  const bool on_gpu = staged.launch.on_gpu;
+  if (on_gpu) scratch.upload();
+  staged.launch.workspace = on_gpu ? scratch.on_gpu(block + lead) : block + lead;
+  staged.launch.workspace_bytes = bytes;
+  const Status status = staged.run_once();
+  REQUIRE_MESSAGE(bool(status), status.message);
+  if (on_gpu) scratch.download();
+
+  const auto intact = [](unsigned char byte) { return byte == untouched; };
+  CHECK_MESSAGE(std::all_of(block, block + lead, intact), "it wrote before the workspace");
+  const char* end = block + lead + bytes;
+  CHECK_MESSAGE(std::all_of(end, end + guard_bytes, intact), "it wrote past the workspace");
+  CHECK_MESSAGE(fingerprint() == before, "it wrote to an input, or beside an output");
+  return true;
+}
+
+void expect_right(const AttentionJob& job) {
+  const std::string failure = cli::check_outputs(job.p, job.g, check_effort).failure();
+  CHECK_MESSAGE(failure.empty(), failure);
+}
+
+void expect_right(const std::vector<Case>& cases, Backend backend) {
+  for_each_case(cases, [&](const Case& c) {
+    Trial trial(c);
+    if (trial.run(backend)) expect_right(trial);
+  });
+}
+
+void fill(const Tensor& tensor, float value) {
+  for_each_element(tensor, [&](auto... at) { tensor.set(at..., value); });
+}
+
+Tensor rows_of(const Tensor& tensor, int begin, int end) {
+  Tensor rows = tensor;
+  rows.view.data =
+      static_cast<char*>(tensor.view.data) + begin * tensor.view.row * size_of(tensor.dtype);
+  rows.shape[2] = end - begin;
+  return rows;
+}
+
+std::vector<float> values_of(const Tensor& tensor) {
+  std::vector<float> values;
+  for_each_element(tensor, [&](auto... at) { values.push_back(tensor.get(at...)); });
+  return values;
+}
+
+bool all_finite(const Tensor& tensor) {
+  return std::ranges::all_of(values_of(tensor), [](float x) { return std::isfinite(x); });
+}
+
+Outputs::Outputs(const AttentionJob& job) {
+  const cli::AttentionTensors t = cli::tensors_of(job.p, job.g);
+  o = values_of(t.o);
+  lse = values_of(t.lse);
+  dq = values_of(t.dq);
+  dk = values_of(t.dk);
+  dv = values_of(t.dv);
+}
+
+void expect_same(const Outputs& x, const Outputs& y, Dtype dtype, bool deterministic) {
+  const double allowed = deterministic ? 0 : 2 * rounding_of(dtype);
+  CHECK(relative_difference(x.o, y.o) == 0);
+  CHECK_MESSAGE(bool(x.lse == y.lse), "LSE differs");
+  CHECK(relative_difference(x.dq, y.dq) <= allowed);
+  CHECK(relative_difference(x.dk, y.dk) <= allowed);
+  CHECK(relative_difference(x.dv, y.dv) <= allowed);
+}
+
+double rounding_of(Dtype dtype) {
+  if (dtype == Dtype::fp32) return 1e-5;  // of a whole computation, as in the self-check
+  return dtype == Dtype::bf16 ? 0x1p-8 : 0x1p-11;
+}
+
+}  // namespace flash::test

@@ -1,0 +1,163 @@
+// What the attention tests share: a case is one line of a table, and runs on any back end.
+//
+// Each case is a doctest subcase named by its description, so a failure prints what to rerun:
+//   build/flash-tests -tc='emulated: small shapes' -sc='b1 h2/2 seq 65x63 d64 bf16*'
+#pragma once
+#include <doctest/doctest.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cli/check.h"
+#include "cli/job.h"
+#include "cli/patterns.h"
+
+namespace flash::test {
+
+using cli::AttentionJob;
+using cli::Pattern;
+using cli::Tensor;
+
+inline constexpr std::array all_dtypes = {Dtype::bf16, Dtype::fp16, Dtype::fp32};
+
+// ---- Back ends ----
+
+bool is_present(Backend backend);
+
+// Each of these opens the body of a test, in which `backend` names the back end. A back end that
+// this machine lacks is reported as skipped.
+#define TEST_ON_EVERY_BACKEND(name) TEST_BODY(name, DOCTEST_ANONYMOUS(body), ON_HOSTS_AND_GPUS)
+#define TEST_ON_REAL_BACKENDS(name) TEST_BODY(name, DOCTEST_ANONYMOUS(body), ON_CPU_AND_GPUS)
+#define TEST_ON_GPUS(name) TEST_BODY(name, DOCTEST_ANONYMOUS(body), ON_GPUS)
+
+#define TEST_BODY(name, body, on_backends) \
+  static void body(Backend backend);       \
+  on_backends(name, body) static void body(Backend backend)
+#define ON(which, name, body) \
+  TEST_CASE(#which ": " name * doctest::skip(!is_present(Backend::which))) { body(Backend::which); }
+#define ON_GPUS(name, body) ON(cuda, name, body) ON(hopper, name, body)
+#define ON_CPU_AND_GPUS(name, body) ON(cpu, name, body) ON_GPUS(name, body)
+#define ON_HOSTS_AND_GPUS(name, body) ON(emulated, name, body) ON_CPU_AND_GPUS(name, body)
+
+// ---- Cases ----
+
+// How Q, K, V, dO and the outputs lie in memory. Any gap between their elements holds NaN.
+enum class Storage : uint8_t {
+  bshd,
+  bhsd,
+  packed_qkv,  // Q, K and V are slices of one tensor, and so are their gradients
+  gaps,        // after every row, head and batch, in multiples of 16 bytes
+  // TMA cannot take the rest.
+  bhds,
+  odd,       // like gaps, but of one element, and starting one element into the buffer
+  shuffled,  // each tensor has its axes in an order of its own, and runs backwards along some
+};
+
+// The axes along which a bias or a bool mask varies. It is broadcast along the others.
+enum class Varies : uint8_t { absent, by_key, by_head_and_key, by_row_and_key, by_row, everywhere };
+
+struct Case {
+  int batch = 1, heads = 1, kv_heads = heads;
+  int seq = 1, seq_k = seq;
+  int dim = 64;
+  Dtype dtype = Dtype::bf16;
+  bool causal = false;
+  float scale = NAN;  // 1 / sqrt(dim)
+  Storage storage = Storage::bshd;
+
+  Pattern pattern = Pattern::full;
+  int range_columns = 0;       // random ranges, instead of a pattern
+  bool mask_per_head = false;  // the ranges differ from one batch and kv head to the next
+  Varies bias = Varies::absent, hidden = Varies::absent;
+  int sequences = 0;  // packed, of random lengths, some of them empty
+
+  float deviation = 1, mean = 0;  // of Q, K and V
+  bool deterministic = false;
+  uint64_t seed = 0;
+};
+
+std::string describe(const Case& c);
+
+// Only hopper may refuse, and then only what it leaves to cuda.
+bool may_refuse(const Case& c, Backend backend);
+
+// A seeded stream of choices, the same with every standard library.
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : seed_(seed) {}
+  uint64_t bits() { return cli::random_bits(seed_, rolls_++); }
+  int between(int low, int high) { return low + int(bits() % (int64_t{high} - low + 1)); }
+  bool one_in(int n) { return bits() % n == 0; }
+  template <class T>
+  T one_of(std::initializer_list<T> choices) {
+    return choices.begin()[bits() % choices.size()];
+  }
+
+ private:
+  uint64_t seed_, rolls_ = 0;
+};
+
+// A case's tensors, with random inputs. Guard bytes lie before and after each, and the workspace.
+class Trial : public AttentionJob {
+ public:
+  explicit Trial(const Case& c);
+  cli::AttentionTensors tensors() const { return cli::tensors_of(p, g); }
+
+  // Runs both passes, and checks that they wrote to nothing but their outputs and workspace.
+  // The outputs start as NaN, and the workspace as garbage. False means an allowed refusal.
+  bool run(Backend backend);
+
+ private:
+  char* allocate(size_t bytes);
+  void place_tensors();
+  Output place(cli::Shape shape, Dice& dice);
+  void erase_outputs() const;
+  uint64_t fingerprint() const;
+
+  Case case_;
+  int runs_ = 0;
+  std::vector<std::span<const char>> blocks_;
+};
+
+void add_masks(AttentionJob& job, const Case& c);
+
+// Calls `body` on each case, as a subcase.
+template <class Body>
+void for_each_case(const std::vector<Case>& cases, Body body) {
+  for (const Case& c : cases) {
+    SUBCASE(describe(c).c_str()) { body(c); }
+  }
+}
+
+void expect_right(const AttentionJob& job);  // after it has run, by the self-check
+void expect_right(const std::vector<Case>& cases, Backend backend);
+
+// ---- Looking at tensors ----
+
+// Calls body(batch, head, row, column) for each element.
+template <class Body>
+void for_each_element(const Tensor& tensor, Body body) {
+  const auto [batches, heads, rows, columns] = tensor.shape;
+  for (int64_t n = 0; n < batches * heads * rows; n++) {
+    const int batch = int(n / rows / heads), head = int(n / rows % heads), row = int(n % rows);
+    for (int column = 0; column < columns; column++) body(batch, head, row, column);
+  }
+}
+
+void fill(const Tensor& tensor, float value);
+Tensor rows_of(const Tensor& tensor, int begin, int end);
+std::vector<float> values_of(const Tensor& tensor);
+bool all_finite(const Tensor& tensor);
+
+// O, LSE, dQ, dK and dV, to compare one run with another.
+struct Outputs {
+  explicit Outputs(const AttentionJob& job);
+  std::vector<float> o, lse, dq, dk, dv;
+};
+// Bit for bit. Unless `deterministic`, gradients are summed in any order, and need only be close.
+void expect_same(const Outputs& x, const Outputs& y, Dtype dtype, bool deterministic);
+
+double rounding_of(Dtype dtype);  // the relative error that one rounding may cause
+
+}  // namespace flash::test

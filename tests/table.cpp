@@ -1,0 +1,170 @@
+// Fixed cases, each checked against the reference. The first tables are small enough to emulate.
+#include "tests/cases.h"
+
+namespace flash::test {
+
+using enum Dtype;
+using enum Storage;
+using enum Varies;
+
+TEST_ON_EVERY_BACKEND("lengths on and off the tile") {
+  const std::pair<int, int> lengths[] = {{1, 1},    {1, 127},   {127, 1},   {7, 9},
+                                         {32, 32},  {65, 63},   {128, 128}, {127, 128},
+                                         {129, 33}, {193, 257}, {385, 130}};
+  std::vector<Case> cases;
+  for (const auto& [seq, seq_k] : lengths) {
+    cases.push_back({.seq = seq, .seq_k = seq_k, .dim = 64});
+    cases.push_back({.seq = seq, .seq_k = seq_k, .dim = 64, .dtype = fp16, .causal = true});
+    cases.push_back({.seq = seq, .seq_k = seq_k, .dim = 128, .causal = true});
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("head sizes") {
+  std::vector<Case> cases;
+  for (const int dim : {1, 3, 8, 16, 24, 32, 33, 64, 72, 80, 96, 100, 128, 136, 192, 255, 256}) {
+    for (const Dtype dtype : all_dtypes) {
+      const bool causal = cases.size() % 2 == 0;
+      cases.push_back({.seq = 70, .seq_k = 131, .dim = dim, .dtype = dtype, .causal = causal});
+    }
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("grouped heads") {
+  expect_right({{.batch = 2, .heads = 2, .seq = 70},
+                {.batch = 2, .heads = 4, .kv_heads = 2, .seq = 33, .seq_k = 70, .causal = true},
+                {.heads = 3, .kv_heads = 1, .seq = 130, .dim = 128, .dtype = fp16},
+                {.heads = 7, .kv_heads = 1, .seq = 20, .dim = 80, .causal = true},
+                {.heads = 15, .kv_heads = 3, .seq = 1, .seq_k = 40, .dim = 32},
+                {.heads = 6, .kv_heads = 2, .seq = 40, .dim = 256},
+                {.heads = 6, .kv_heads = 2, .seq = 40, .dim = 20, .dtype = fp32},
+                {.heads = 6, .kv_heads = 2, .seq = 70, .causal = true, .deterministic = true}},
+               backend);
+}
+
+TEST_ON_EVERY_BACKEND("strides") {
+  std::vector<Case> cases;
+  for (const Storage storage : {bhsd, packed_qkv, gaps, bhds, odd, shuffled}) {
+    for (const Dtype dtype : all_dtypes) {
+      Case c = {.batch = 2, .heads = 2, .kv_heads = 1, .seq = 37, .seq_k = 67, .dtype = dtype};
+      c.dim = dtype == fp16 ? 40 : 64;
+      c.storage = storage;
+      c.seed = cases.size();
+      cases.push_back(c);
+    }
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("ranges in all four forms") {
+  const std::pair<bool, int> forms[] = {{true, 1}, {true, 2}, {false, 2}, {false, 4}};
+  std::vector<Case> cases;
+  for (const auto& [causal, columns] : forms) {
+    for (Case c : {Case{.seq = 330, .seq_k = 400},
+                   Case{.batch = 2, .heads = 4, .kv_heads = 2, .seq = 70, .mask_per_head = true},
+                   Case{.seq = 260, .seq_k = 140, .dim = 128, .dtype = fp16}}) {
+      c.causal = causal;
+      c.range_columns = columns;
+      c.seed = cases.size();
+      cases.push_back(c);
+    }
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("biases and bool masks") {
+  std::vector<Case> cases;
+  for (const Varies varies : {by_key, by_head_and_key, by_row_and_key, by_row, everywhere}) {
+    Case c = {.batch = 2, .heads = 2, .kv_heads = 1, .seq = 40, .seq_k = 135, .bias = varies};
+    cases.push_back(c);
+    std::swap(c.bias, c.hidden);
+    c.dtype = fp16;
+    cases.push_back(c);
+    cases.push_back({.seq = 150, .dim = 128, .causal = true, .bias = varies, .hidden = by_key});
+    cases.push_back({.seq = 90, .dim = 32, .dtype = fp32, .range_columns = 4, .bias = varies});
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("packed sequences") {
+  expect_right({{.seq = 100, .sequences = 1},
+                {.heads = 2, .seq = 300, .sequences = 4},
+                {.heads = 2, .kv_heads = 1, .seq = 300, .causal = true, .sequences = 7, .seed = 1},
+                {.seq = 150, .seq_k = 400, .dim = 128, .causal = true, .sequences = 5},
+                {.seq = 270, .seq_k = 90, .dtype = fp16, .sequences = 6},
+                {.seq = 20, .seq_k = 30, .dtype = fp32, .causal = true, .sequences = 60}},
+               backend);
+}
+
+TEST_ON_EVERY_BACKEND("scales, and inputs that are not centred") {
+  std::vector<Case> cases;
+  for (const float scale : {0.F, -0.F, -0.125F, 1.F, -2.F, 1e-6F, 1e-30F, -1e-42F}) {
+    cases.push_back({.seq = 40, .seq_k = 133, .causal = true, .scale = scale});
+    cases.push_back({.seq = 70, .dim = 32, .dtype = fp32, .scale = scale, .range_columns = 4});
+    cases.push_back({.seq = 33, .seq_k = 70, .scale = scale, .bias = by_key});
+    cases.push_back({.seq = 33, .seq_k = 70, .scale = scale, .bias = everywhere});
+  }
+  for (const Dtype dtype : all_dtypes) {
+    cases.push_back({.seq = 70, .seq_k = 140, .dtype = dtype, .mean = 1});
+    cases.push_back({.seq = 70, .dtype = dtype, .causal = true, .deviation = 4});
+    cases.push_back({.seq = 70, .dtype = dtype, .scale = 1000, .deviation = 0.01F});
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_REAL_BACKENDS("long sequences") {
+  expect_right({{.heads = 2, .seq = 2048, .causal = true},
+                {.seq = 1500, .seq_k = 2500, .dim = 128, .dtype = fp16},
+                {.heads = 6, .kv_heads = 2, .seq = 900, .seq_k = 700, .dim = 80, .causal = true},
+                {.seq = 1025, .dim = 256, .causal = true},
+                {.seq = 1100, .dtype = fp32, .causal = true, .storage = bhds},
+                {.heads = 2, .seq = 3, .seq_k = 20000},
+                {.seq = 20000, .seq_k = 3, .dtype = fp16},
+                {.seq = 9000, .dim = 16, .pattern = Pattern::global_sliding_window},
+                {.seq = 5000, .dim = 32, .causal = true, .sequences = 40}},
+               backend);
+}
+
+// The hopper kernels are persistent. With far more tiles than a card has multiprocessors, each
+// block takes one job after another, and its pipeline must carry over between them.
+TEST_ON_GPUS("many more tiles than multiprocessors") {
+  std::vector<Case> cases;
+  for (const int dim : {8, 32, 64, 80, 96, 128, 192, 256}) {
+    const Dtype dtype = cases.size() % 4 == 0 ? bf16 : fp16;
+    cases.push_back({.batch = 2, .heads = 16, .seq = 1100, .dim = dim, .causal = true});
+    cases.push_back({.batch = 75, .heads = 4, .seq = 70, .seq_k = 90, .dim = dim, .dtype = dtype});
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_GPUS("many tiles, with grouped heads") {
+  expect_right({{.heads = 14, .kv_heads = 1, .seq = 2000, .dim = 128, .causal = true},
+                {.heads = 32, .kv_heads = 1, .seq = 600, .seq_k = 100},
+                {.batch = 9, .heads = 12, .kv_heads = 4, .seq = 520, .causal = true},
+                {.batch = 2, .heads = 6, .kv_heads = 2, .seq = 1500, .dim = 256, .dtype = fp16},
+                {.batch = 300, .heads = 8, .kv_heads = 2, .seq = 32, .dim = 128, .causal = true},
+                {.batch = 40, .heads = 8, .kv_heads = 2, .seq = 1, .seq_k = 700, .dim = 80},
+                {.batch = 3, .heads = 8, .kv_heads = 2, .seq = 1000, .dtype = fp32}},
+               backend);
+}
+
+TEST_ON_GPUS("many tiles, some with nothing to do") {
+  const Case many = {.batch = 4, .heads = 8, .kv_heads = 4, .seq = 1200, .mask_per_head = true};
+  std::vector<Case> cases = {
+      {.batch = 4, .heads = 8, .seq = 1500, .seq_k = 300, .causal = true},
+      {.batch = 4, .heads = 8, .seq = 1000, .dim = 128, .bias = by_key},
+      {.batch = 4, .heads = 8, .seq = 1000, .causal = true, .hidden = by_key},
+      {.batch = 4, .heads = 8, .seq = 700, .dim = 80, .bias = by_row_and_key},
+      {.heads = 8, .kv_heads = 2, .seq = 5000, .seq_k = 6000, .causal = true, .sequences = 30}};
+  for (const int dim : {64, 80, 128, 256}) {
+    Case c = many;
+    c.dim = c.seed = dim;
+    c.causal = dim == 64 || dim == 256;
+    c.range_columns = dim == 64 ? 1 : dim == 80 ? 4 : 2;
+    cases.push_back(c);
+  }
+  expect_right(cases, backend);
+}
+
+}  // namespace flash::test
