@@ -89,12 +89,14 @@ std::string describe(const Case& c) {
 }
 
 bool may_refuse(const Case& c, Backend backend) {
+  const bool small_card = backend == Backend::cuda && !is_present(Backend::hopper);
+  if (small_card) return c.dtype == Dtype::fp32 && c.dim > 128;
   return backend == Backend::hopper && (c.dtype == Dtype::fp32 || c.deterministic ||
                                         c.dim % 8 != 0 || c.storage >= Storage::bhds);
 }
 
-Trial::Trial(const Case& c) : case_(c) {
-  p = {.batch = c.batch,
+Attention problem_of(const Case& c) {
+  return {.batch = c.batch,
        .heads = c.heads,
        .kv_heads = c.kv_heads,
        .seq = c.seq,
@@ -103,12 +105,16 @@ Trial::Trial(const Case& c) : case_(c) {
        .dtype = c.dtype,
        .scale = std::isnan(c.scale) ? float(1 / std::sqrt(c.dim)) : c.scale,
        .causal = c.causal};
+}
+
+Trial::Trial(const Case& c) : case_(c) {
+  p = problem_of(c);
   g.deterministic = c.deterministic;
   place_tensors();
   add_masks(*this, c);
 
   Dice dice(c.seed);
-  const cli::AttentionTensors t = tensors();
+  const Tensors t = tensors();
   for (const Tensor& input : {t.q, t.k, t.v}) input.fill_normal(dice.bits(), c.deviation, c.mean);
   t.d_o.fill_normal(dice.bits());
 }
@@ -161,8 +167,8 @@ void Trial::place_tensors() {
   g = {Tensor{place(rows, dice)}.input(), dq, dk, dv, g.deterministic};
 }
 
-void Trial::erase_outputs() const {
-  const cli::AttentionTensors t = tensors();
+void erase_outputs(const AttentionJob& job) {
+  const Tensors t = cli::tensors_of(job.p, job.g);
   for (const Tensor& output : {t.o, t.lse, t.dq, t.dk, t.dv}) erase(output);
 }
 
@@ -170,7 +176,7 @@ void Trial::erase_outputs() const {
 uint64_t Trial::fingerprint() const {
   std::vector<std::vector<char>> saved;
   for (const std::span<const char> block : blocks_) saved.emplace_back(block.begin(), block.end());
-  erase_outputs();
+  erase_outputs(*this);
   uint64_t sum = 0;
   for (size_t n = 0; n < blocks_.size(); n++) {
     for (size_t at = 0; at < blocks_[n].size(); at += sizeof(uint64_t)) {
@@ -199,7 +205,7 @@ bool Trial::run(Backend backend) {
   char* block = scratch.allocate(double(lead + bytes + guard_bytes));
   std::memset(block + lead, dice.one_of({0xff, 0x7e, 0x01}), bytes);
 
-  erase_outputs();
+  erase_outputs(*this);
   const uint64_t before = fingerprint();
   cli::Staged<AttentionJob> staged(*this, {plan.status, backend});
   const bool on_gpu = staged.launch.on_gpu;
@@ -218,9 +224,10 @@ bool Trial::run(Backend backend) {
   return true;
 }
 
-void expect_right(const AttentionJob& job) {
-  const std::string failure = cli::check_outputs(job.p, job.g, check_effort).failure();
-  CHECK_MESSAGE(failure.empty(), failure);
+cli::Check expect_right(const AttentionJob& job) {
+  const cli::Check check = cli::check_outputs(job.p, job.g, check_effort);
+  CHECK_MESSAGE(check.passed(), check.failure());
+  return check;
 }
 
 void expect_right(const std::vector<Case>& cases, Backend backend) {
@@ -253,7 +260,7 @@ bool all_finite(const Tensor& tensor) {
 }
 
 Outputs::Outputs(const AttentionJob& job) {
-  const cli::AttentionTensors t = cli::tensors_of(job.p, job.g);
+  const Tensors t = cli::tensors_of(job.p, job.g);
   o = values_of(t.o);
   lse = values_of(t.lse);
   dq = values_of(t.dq);

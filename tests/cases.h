@@ -1,7 +1,7 @@
 // What the attention tests share: a case is one line of a table, and runs on any back end.
 //
 // Each case is a doctest subcase named by its description, so a failure prints what to rerun:
-//   build/flash-tests -tc='emulated: small shapes' -sc='b1 h2/2 seq 65x63 d64 bf16*'
+//   build/flash-tests -tc='emulated: head sizes' -sc='b1 h1/1 seq 70x131 d80 bf16*'
 #pragma once
 #include <doctest/doctest.h>
 
@@ -18,6 +18,7 @@ namespace flash::test {
 using cli::AttentionJob;
 using cli::Pattern;
 using cli::Tensor;
+using Tensors = cli::AttentionTensors;
 
 inline constexpr std::array all_dtypes = {Dtype::bf16, Dtype::fp16, Dtype::fp32};
 
@@ -78,8 +79,9 @@ struct Case {
 };
 
 std::string describe(const Case& c);
+Attention problem_of(const Case& c);  // with no tensors or masks yet
 
-// Only hopper may refuse, and then only what it leaves to cuda.
+// hopper may refuse what it leaves to cuda, and cuda the tiles that a small card has no room for.
 bool may_refuse(const Case& c, Backend backend);
 
 // A seeded stream of choices, the same with every standard library.
@@ -102,7 +104,7 @@ class Dice {
 class Trial : public AttentionJob {
  public:
   explicit Trial(const Case& c);
-  cli::AttentionTensors tensors() const { return cli::tensors_of(p, g); }
+  Tensors tensors() const { return cli::tensors_of(p, g); }
 
   // Runs both passes, and checks that they wrote to nothing but their outputs and workspace.
   // The outputs start as NaN, and the workspace as garbage. False means an allowed refusal.
@@ -112,7 +114,6 @@ class Trial : public AttentionJob {
   char* allocate(size_t bytes);
   void place_tensors();
   Output place(cli::Shape shape, Dice& dice);
-  void erase_outputs() const;
   uint64_t fingerprint() const;
 
   Case case_;
@@ -121,6 +122,7 @@ class Trial : public AttentionJob {
 };
 
 void add_masks(AttentionJob& job, const Case& c);
+void erase_outputs(const AttentionJob& job);  // to NaN
 
 // Calls `body` on each case, as a subcase.
 template <class Body>
@@ -130,7 +132,7 @@ void for_each_case(const std::vector<Case>& cases, Body body) {
   }
 }
 
-void expect_right(const AttentionJob& job);  // after it has run, by the self-check
+cli::Check expect_right(const AttentionJob& job);  // after it has run, by the self-check
 void expect_right(const std::vector<Case>& cases, Backend backend);
 
 // ---- Looking at tensors ----

@@ -1,0 +1,93 @@
+// What only the cpu back end has: its own exp and matrix product, and threads.
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "common/cpu_parallel.h"
+#include "common/cpu_tiles.h"
+#include "tests/cases.h"
+
+namespace flash::test {
+namespace {
+
+using cpu::Stored;
+using Small = cpu::Tile<128, 128>;
+
+// Small integers, whose products and sums are exact. The filler is NaN.
+void fill_integers(Small& matrix, Dice& dice) {
+  std::ranges::fill(matrix.room, NAN);
+  for (int i = 0; i < matrix.rows; i++) {
+    for (int j = 0; j < matrix.columns; j++) matrix(i, j) = float(dice.between(-9, 9));
+  }
+}
+
+int wrong_elements(const Small& C, const Small& A, const Small& B, float factor) {
+  int wrong = 0;
+  for (int i = 0; i < C.rows; i++) {
+    for (int j = 0; j < C.columns; j++) {
+      float sum = 0;
+      for (int k = 0; k < A.columns; k++) sum += A(i, k) * B(k, j);
+      wrong += C(i, j) != factor * sum;
+    }
+  }
+  return wrong;
+}
+
+}  // namespace
+
+TEST_CASE("simd_exp is accurate, and right at the edges") {
+  double worst = 0;
+  for (int n = -80'000; n < 88'000; n++) {
+    const float x = float(n) / 1000;
+    const double error = std::fabs(cpu::simd_exp(x) / std::exp(double{x}) - 1);
+    if (!(error <= worst)) worst = std::isnan(error) ? INFINITY : error;
+  }
+  CHECK(worst < 3e-7);
+  CHECK(cpu::simd_exp(0) == 1);
+  CHECK(std::isnan(cpu::simd_exp(NAN)));
+  for (const float x : {-81.F, -1e4F, -3e38F, -INFINITY}) CHECK(cpu::simd_exp(x) == 0);
+}
+
+TEST_CASE("the small product is exact for any sizes, and filler never mixes in") {
+  Dice dice(0);
+  for (int n = 0; n < 100; n++) {
+    const int rows = dice.between(1, 128), columns = dice.between(1, 128), k = dice.between(1, 9);
+    const Stored order = dice.one_of({Stored::by_rows, Stored::by_columns});
+    const Stored either = dice.one_of({Stored::by_rows, Stored::by_columns});
+    Small C(rows, columns, order);
+    Small A(rows, k, order == Stored::by_columns ? order : either);
+    Small B(k, columns, order == Stored::by_rows ? order : either);
+    for (Small* matrix : {&A, &B, &C}) fill_integers(*matrix, dice);
+    CAPTURE(n);
+    multiply(C, A, B, 2);
+    CHECK(wrong_elements(C, A, B, 2) == 0);
+    multiply_add(C, A, B);
+    CHECK(wrong_elements(C, A, B, 3) == 0);
+  }
+}
+
+#ifdef _OPENMP
+TEST_CASE("cpu: the same bits with any number of threads") {
+  const int usual = omp_get_max_threads();
+  Trial trial({.heads = 2, .kv_heads = 1, .seq = 500, .seq_k = 1300, .dim = 16, .dtype = Dtype::fp32});
+  trial.run(Backend::cpu);
+  const Outputs expected(trial);
+  for (const int threads : {1, 3, 7}) {
+    omp_set_num_threads(threads);
+    trial.run(Backend::cpu);
+    expect_same(expected, Outputs(trial), Dtype::fp32, true);
+  }
+  omp_set_num_threads(usual);
+}
+#endif
+
+TEST_CASE("cpu: a hidden key may even overflow") {
+  Trial trial({.seq = 9, .seq_k = 3, .dtype = Dtype::fp32});
+  trial.p.bias = trial.memory.array<float>({1, 1, 1, 3}, {0, 0, -INFINITY});
+  fill(rows_of(trial.tensors().k, 2, 3), 3e38F);
+  fill(rows_of(trial.tensors().v, 2, 3), 3e38F);
+  trial.run(Backend::cpu);
+  expect_right(trial);
+}
+
+}  // namespace flash::test

@@ -1,0 +1,151 @@
+// Hard cases that only a GPU has: streams, graphs, and tensors of more than 2³¹ elements.
+#ifdef FLASH_CUDA
+#include <cuda_runtime_api.h>
+
+#include "common/numbers.h"
+#include "tests/cases.h"
+
+namespace flash::test {
+namespace {
+
+#define REQUIRE_CUDA(call) REQUIRE((call) == cudaSuccess)
+
+// Ranges and grouped heads, so that every helper kernel has to run on the right stream too.
+constexpr Case busy = {
+    .batch = 2, .heads = 8, .kv_heads = 2, .seq = 1000, .pattern = Pattern::causal_document};
+
+// A job on a stream that does not wait for the default one.
+struct OnSideStream {
+  OnSideStream(const Case& c, Backend backend) : trial(c), staged(trial, plan(trial, backend)) {
+    REQUIRE_CUDA(cudaDeviceSynchronize());
+    REQUIRE_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    staged.launch.stream = stream;
+  }
+  ~OnSideStream() { cudaStreamDestroy(stream); }
+
+  void enqueue() const {
+    Status status = forward(staged.p, staged.launch);
+    if (status) status = backward(staged.p, staged.g, staged.launch);
+    CHECK_MESSAGE(bool(status), status.message);
+  }
+  void fetch() {
+    REQUIRE_CUDA(cudaDeviceSynchronize());
+    trial.memory.download();
+  }
+
+  Trial trial;
+  cli::Staged<AttentionJob> staged;
+  cudaStream_t stream = nullptr;
+};
+
+// One batch of a tensor on the host, and room on the GPU for many, of which it is the last.
+struct LastBatch {
+  LastBatch(const Tensor& tensor, int batches)
+      : host(tensor.view.data),
+        bytes(tensor.view.batch * size_of(tensor.dtype)),
+        all(cli::gpu_allocate(bytes * batches)),
+        last(all.get() + bytes * (batches - 1)) {
+    cli::gpu_copy(last, host, bytes);
+  }
+  void fetch() const { cli::gpu_copy(host, last, bytes); }
+
+  void* host;
+  size_t bytes;
+  cli::Buffer all;
+  char* last;
+};
+
+// Every other batch is NaN, so no host ever has to hold them.
+void check_last_of_many_batches(const Case& one, int batches, Backend backend) {
+  Trial trial(one);
+  const Tensors t = trial.tensors();
+  const LastBatch q(t.q, batches), k(t.k, batches), v(t.v, batches), d_o(t.d_o, batches);
+  const LastBatch o(t.o, batches), lse(t.lse, batches);
+  const LastBatch dq(t.dq, batches), dk(t.dk, batches), dv(t.dv, batches);
+  Attention p = trial.p;
+  Gradients g = trial.g;
+  p.batch = batches;
+  p.q.data = q.all.get();
+  p.k.data = k.all.get();
+  p.v.data = v.all.get();
+  p.o.data = o.all.get();
+  p.lse = reinterpret_cast<float*>(lse.all.get());
+  g.d_o.data = d_o.all.get();
+  g.dq.data = dq.all.get();
+  g.dk.data = dk.all.get();
+  g.dv.data = dv.all.get();
+
+  Launch launch = {.on_gpu = true, .backend = backend};
+  launch.workspace_bytes = std::max(plan_forward(p, launch).workspace_bytes,
+                                    plan_backward(p, g, launch).workspace_bytes);
+  const cli::Buffer workspace = cli::gpu_allocate(launch.workspace_bytes);
+  launch.workspace = workspace.get();
+  Status status = forward(p, launch);
+  if (status) status = backward(p, g, launch);
+  REQUIRE_MESSAGE(bool(status), status.message);
+  for (const LastBatch* output : {&o, &lse, &dq, &dk, &dv}) output->fetch();
+  expect_right(trial);
+}
+
+void check_64_bit_offsets(Backend backend) {
+  constexpr int batches = 4100;  // of 2¹⁹ elements each
+  for_each_case({{.heads = 32, .kv_heads = 8, .seq = 128, .seq_k = 16, .dim = 128},
+                 {.heads = 32, .seq = 16, .seq_k = 128, .dim = 128}},
+                [&](const Case& c) { check_last_of_many_batches(c, batches, backend); });
+}
+
+bool has_room(Backend backend) {
+  constexpr size_t needed = size_t{40} << 30;
+  return is_present(backend) && cli::gpu_bytes_free() > needed;
+}
+
+}  // namespace
+
+TEST_ON_GPUS("two side streams at once") {
+  Case other = busy;
+  other.dim = 128;
+  other.pattern = Pattern::causal;
+  OnSideStream first(busy, backend), second(other, backend);
+  for (int round = 0; round < 10; round++) {
+    first.enqueue();
+    second.enqueue();
+  }
+  for (OnSideStream* job : {&first, &second}) {
+    job->fetch();
+    expect_right(job->trial);
+  }
+}
+
+// Capture fails if a call allocates, synchronises, or strays onto the default stream.
+TEST_ON_GPUS("a call can be captured in a graph, and replayed on new inputs") {
+  OnSideStream job(busy, backend);
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  REQUIRE_CUDA(cudaStreamBeginCapture(job.stream, cudaStreamCaptureModeGlobal));
+  job.enqueue();
+  REQUIRE_CUDA(cudaStreamEndCapture(job.stream, &graph));
+  REQUIRE_CUDA(cudaGraphInstantiateWithFlags(&replay, graph, 0));
+  job.fetch();
+  CHECK(std::isnan(job.trial.p.lse[0]));  // nothing has run yet
+
+  for (const uint64_t seed : {1, 2}) {
+    job.trial.tensors().q.fill_normal(seed);
+    job.trial.memory.upload();
+    REQUIRE_CUDA(cudaDeviceSynchronize());
+    REQUIRE_CUDA(cudaGraphLaunch(replay, job.stream));
+    job.fetch();
+    expect_right(job.trial);
+  }
+  cudaGraphExecDestroy(replay);
+  cudaGraphDestroy(graph);
+}
+
+TEST_CASE("cuda: offsets past 32 bits" * doctest::skip(!has_room(Backend::cuda))) {
+  check_64_bit_offsets(Backend::cuda);
+}
+TEST_CASE("hopper: offsets past 32 bits" * doctest::skip(!has_room(Backend::hopper))) {
+  check_64_bit_offsets(Backend::hopper);
+}
+
+}  // namespace flash::test
+#endif

@@ -1,0 +1,184 @@
+// What the library refuses: with a message that names the cause, and without writing anything.
+#include "tests/cases.h"
+
+namespace flash::test {
+namespace {
+
+// A valid call on the cpu back end, for a test to spoil.
+struct Spoilable : Trial {
+  Spoilable() : Trial({.batch = 2, .heads = 4, .kv_heads = 2, .seq = 3, .seq_k = 5, .dim = 8}) {}
+
+  std::vector<char> workspace = std::vector<char>(1 << 16);
+  Launch launch = {.workspace = workspace.data(), .workspace_bytes = workspace.size()};
+  std::array<int32_t, 32> integers = {};
+  std::array<float, 2> floats = {};
+  const Tensors unspoilt = tensors();
+};
+
+struct Refusal {
+  const char* cause;  // part of the message
+  void (*spoil)(Spoilable& call);
+};
+
+void expect_refusal(const Status& status, const std::string& cause) {
+  INFO(status.message);
+  CHECK(status.code == Status::bad_input);
+  CHECK(status.message.find(cause) != std::string::npos);
+  CHECK(status.message.find('\n') == std::string::npos);
+}
+
+void expect_nothing_written(const Tensors& t) {
+  for (const Tensor& output : {t.o, t.lse, t.dq, t.dk, t.dv}) {
+    CHECK(std::ranges::all_of(values_of(output), [](float x) { return std::isnan(x); }));
+  }
+}
+
+void pack(Spoilable& call) {
+  call.p.batch = call.p.sequences = 1;
+  call.p.cu_seqlens_q = call.p.cu_seqlens_k = call.integers.data();
+}
+
+void add_ranges(Spoilable& call, int columns, bool causal) {
+  call.p.ranges = {call.integers.data()};
+  call.p.range_columns = columns;
+  call.p.causal = causal;
+}
+
+constexpr Refusal bad_problems[] = {
+    {"batch is 0", [](Spoilable& c) { c.p.batch = 0; }},
+    {"heads is -4", [](Spoilable& c) { c.p.heads = -4; }},
+    {"kv_heads is 0", [](Spoilable& c) { c.p.kv_heads = 0; }},
+    {"multiple of kv_heads", [](Spoilable& c) { c.p.kv_heads = 3; }},
+    {"seq is 0", [](Spoilable& c) { c.p.seq = 0; }},
+    {"seq_k is", [](Spoilable& c) { c.p.seq_k = max_length + 1; }},
+    {"dim is 0", [](Spoilable& c) { c.p.dim = 0; }},
+    {"dim is 257", [](Spoilable& c) { c.p.dim = max_dim + 1; }},
+    {"split the batch", [](Spoilable& c) { c.p.batch = c.p.heads = 1 << 16; }},
+    {"split the batch", [](Spoilable& c) { c.p.batch = c.p.seq = 1 << 28; }},
+    {"scale", [](Spoilable& c) { c.p.scale = NAN; }},
+    {"scale", [](Spoilable& c) { c.p.scale = -INFINITY; }},
+    {"dtype", [](Spoilable& c) { c.p.dtype = Dtype{7}; }},
+    {"k is null", [](Spoilable& c) { c.p.k.data = nullptr; }},
+    {"lse is null", [](Spoilable& c) { c.p.lse = nullptr; }},
+    {"q must start", [](Spoilable& c) { c.p.q.data = c.workspace.data() + 1; }},
+    {"o is an output", [](Spoilable& c) { c.p.o.row = 0; }},
+    {"0 columns", [](Spoilable& c) { add_ranges(c, 0, true); }},
+    {"1 columns", [](Spoilable& c) { add_ranges(c, 1, false); }},
+    {"3 columns", [](Spoilable& c) { add_ranges(c, 3, false); }},
+    {"4 columns", [](Spoilable& c) { add_ranges(c, 4, true); }},
+    {"workspace", [](Spoilable& c) { c.launch.workspace_bytes = 1; }},
+    {"workspace", [](Spoilable& c) { c.launch.workspace = nullptr; }},
+};
+
+// Each is applied to a valid pack.
+constexpr Refusal bad_packs[] = {
+    {"both", [](Spoilable& c) { c.p.cu_seqlens_k = nullptr; }},
+    {"packed sequences is 0", [](Spoilable& c) { c.p.sequences = 0; }},
+    {"batch = 1", [](Spoilable& c) { c.p.batch = 2; }},
+    {"cannot be combined", [](Spoilable& c) { add_ranges(c, 2, false); }},
+    {"cannot be combined", [](Spoilable& c) { c.p.bias = {c.floats.data()}; }},
+};
+
+constexpr Refusal bad_gradients[] = {
+    {"d_o is null", [](Spoilable& c) { c.g.d_o.data = nullptr; }},
+    {"dv is null", [](Spoilable& c) { c.g.dv.data = nullptr; }},
+    {"dk is an output", [](Spoilable& c) { c.g.dk.head = 0; }},
+    {"dq must start", [](Spoilable& c) { c.g.dq.data = c.workspace.data() + 1; }},
+};
+
+void expect_both_passes_refuse(Spoilable& call, const char* cause) {
+  INFO(std::string(cause));
+  expect_refusal(forward(call.p, call.launch), cause);
+  expect_refusal(backward(call.p, call.g, call.launch), cause);
+  expect_nothing_written(call.unspoilt);
+}
+
+}  // namespace
+
+TEST_CASE("the call that the refusals start from is valid") {
+  Spoilable call;
+  SUBCASE("as it is") {}
+  SUBCASE("packed") { pack(call); }
+  SUBCASE("with dim_v spelt out") { call.p.dim_v = call.p.dim; }
+  CHECK(bool(forward(call.p, call.launch)));
+  CHECK(bool(backward(call.p, call.g, call.launch)));
+}
+
+TEST_CASE("bad problems are refused") {
+  for (const Refusal& refusal : bad_problems) {
+    Spoilable call;
+    refusal.spoil(call);
+    expect_both_passes_refuse(call, refusal.cause);
+  }
+}
+
+TEST_CASE("bad packs are refused") {
+  for (const Refusal& refusal : bad_packs) {
+    Spoilable call;
+    pack(call);
+    refusal.spoil(call);
+    expect_both_passes_refuse(call, refusal.cause);
+  }
+}
+
+TEST_CASE("bad gradients are refused") {
+  for (const Refusal& refusal : bad_gradients) {
+    Spoilable call;
+    refusal.spoil(call);
+    expect_refusal(backward(call.p, call.g, call.launch), refusal.cause);
+    expect_nothing_written(call.unspoilt);
+  }
+}
+
+TEST_CASE("V with another head size is refused, packed or not") {
+  for (const int dim : {192, 256}) {
+    Spoilable call;
+    call.p.dim = dim;
+    call.p.dim_v = 128;
+    expect_both_passes_refuse(call, "headdim != headdim_v");
+    pack(call);
+    expect_both_passes_refuse(call, "headdim != headdim_v");
+  }
+}
+
+TEST_CASE("a named back end never falls back") {
+  Spoilable call;
+  for (const Backend backend : {Backend::cpu, Backend::emulated, Backend::cuda, Backend::hopper}) {
+    call.launch.backend = backend;
+    call.launch.on_gpu = !cli::is_gpu(backend);
+    const Status status = forward(call.p, call.launch);
+    CHECK_FALSE(bool(status));
+    CHECK_FALSE(status.message.empty());
+    expect_nothing_written(call.unspoilt);
+  }
+}
+
+TEST_CASE("planning needs no tensors, and asks for memory in proportion to the length") {
+  for (const Backend backend : {Backend::cpu, Backend::emulated}) {
+    const auto bytes_at = [&](int seq) {
+      const Plan plan = plan_backward(problem_of({.seq = seq}), {}, {.backend = backend});
+      REQUIRE_MESSAGE(bool(plan.status), plan.status.message);
+      return plan.workspace_bytes;
+    };
+    CHECK(bytes_at(1 << 12) > 0);
+    CHECK(bytes_at(max_length) <= bytes_at(1 << 12) * (max_length >> 12));
+  }
+}
+
+TEST_CASE("auto takes hopper if it can, and otherwise cuda, with the reason" *
+          doctest::skip(!is_present(Backend::hopper))) {
+  CHECK(plan(Trial({.seq = 100}), Backend::automatic).backend == Backend::hopper);
+  const std::vector<Case> awkward = {{.dtype = Dtype::fp32},
+                                     {.dim = 33},
+                                     {.seq = 9, .storage = Storage::odd},
+                                     {.deterministic = true}};
+  for_each_case(awkward, [](const Case& c) {
+    const Trial trial(c);
+    const Status hopper = plan(trial, Backend::hopper).status;
+    const Plan chosen = plan(trial, Backend::automatic);
+    CHECK(chosen.backend == (hopper ? Backend::hopper : Backend::cuda));
+    if (!hopper) CHECK(chosen.reason == hopper.message);
+  });
+}
+
+}  // namespace flash::test

@@ -1,0 +1,202 @@
+// The workloads of four public test suites: scaled down to run anywhere, and at full size for
+// `make test-full`.
+#include "tests/cases.h"
+
+namespace flash::test {
+namespace {
+
+// ---- FlashMask (Paddle) ----
+
+struct MaskShape {
+  int batch, seq, seq_k, heads, kv_heads;
+};
+constexpr std::array<MaskShape, 17> flashmask_shapes = {{
+    {2840, 32, 32, 16, 4},   {1, 300, 300, 16, 16},   {2, 8192, 8192, 14, 1},
+    {2, 16384, 16384, 4, 1}, {1, 1, 127, 1, 1},       {1, 128, 127, 1, 1},
+    {1, 127, 128, 1, 1},     {2, 16383, 16384, 4, 1}, {2, 16384, 16383, 4, 1},
+    {2, 1000, 1000, 4, 1},   {2, 2000, 2000, 4, 1},   {2, 3000, 3000, 4, 1},
+    {1, 4000, 4000, 1, 1},   {1, 8192, 33792, 2, 1},  {1, 8192, 17408, 2, 1},
+    {2, 8192, 32768, 32, 4}, {2, 8192, 8192, 32, 4},
+}};
+
+// Shapes × patterns × head sizes × mask heads is too many to run. Counting n upwards meets every
+// pattern in 12 steps, each with every head size in 48, and with both kinds of mask in 96.
+Case flashmask_case(MaskShape shape, int n) {
+  constexpr std::array dims = {64, 80, 128, 256};
+  const int patterns = int(cli::patterns.size()), lap = n / patterns;
+  return {.batch = shape.batch,
+          .heads = shape.heads,
+          .kv_heads = shape.kv_heads,
+          .seq = shape.seq,
+          .seq_k = shape.seq_k,
+          .dim = dims[(n + lap) % dims.size()],
+          .pattern = Pattern(n % patterns),
+          .mask_per_head = (n / 2 + lap / dims.size()) % 2 == 1,
+          .seed = uint64_t(n)};
+}
+
+// A twin keeps its shape's character: whether it has batches, groups, and lengths that differ by 1.
+MaskShape scaled_down(MaskShape shape, int divisor) {
+  const auto shorter = [&](int length) {
+    if (length <= 128) return length;
+    return std::max(length / divisor, 70) + (length % 2 == 1 ? 0 : 1);
+  };
+  const int kv_heads = std::min(shape.kv_heads, 2), group = shape.heads / shape.kv_heads;
+  return {std::min(shape.batch, 2), shorter(shape.seq), shorter(shape.seq_k),
+          kv_heads * std::min(group, 2), kv_heads};
+}
+
+// ---- Long causal backward (AWS NKI) ----
+
+void fill_uniform(const Tensor& tensor, Dice& dice) {
+  constexpr int steps = 1 << 20;
+  for_each_element(
+      tensor, [&](auto... at) { tensor.set(at..., float(dice.between(-steps, steps)) / steps); });
+}
+
+// Its own limit is 1e-2, which ours must lie within.
+void long_causal_backward(int heads, int seq, Backend backend) {
+  Trial trial({.heads = heads,
+               .seq = seq,
+               .dim = 128,
+               .dtype = Dtype::fp32,
+               .causal = true,
+               .storage = Storage::bhds});
+  const Tensors t = trial.tensors();
+  Dice dice(0);
+  for (const Tensor& input : {t.q, t.k, t.v, t.d_o}) fill_uniform(input, dice);
+  if (!trial.run(backend)) return;
+  for (const cli::Comparison& output : expect_right(trial).outputs) CHECK(output.error < 1e-2);
+}
+
+// ---- Inference attention (DeepSpeed) ----
+
+void inference(int heads, const std::vector<int>& lengths, Backend backend) {
+  std::vector<Case> cases;
+  for (const int seq : lengths) {
+    for (const int dim : {64, 128}) {
+      for (const bool causal : {false, true}) {
+        cases.push_back({.heads = heads,
+                         .seq = seq,
+                         .dim = dim,
+                         .dtype = Dtype::fp16,
+                         .causal = causal,
+                         .scale = 0.3,
+                         .storage = Storage::packed_qkv,
+                         .deviation = 0.5});
+      }
+    }
+  }
+  for_each_case(cases, [&](const Case& c) {
+    auto mask = cli::RandomMask::none;
+    SUBCASE("no mask") {}
+    SUBCASE("key padding") { mask = cli::RandomMask::padding; }
+    SUBCASE("a dense mask") { mask = cli::RandomMask::dense; }
+    Trial trial(c);
+    trial.p.bias = cli::random_bias(trial.memory, mask, {1, heads, c.seq, c.seq});
+    trial.g = {};
+    REQUIRE(trial.run(backend));
+    expect_right(trial);
+  });
+}
+
+// ---- The teaching benchmark (FlashAttention.C) ----
+
+void teaching_benchmark(int heads, int seq, Backend backend) {
+  Case c = {.heads = heads, .seq = seq, .dtype = Dtype::fp32, .scale = 1, .storage = Storage::bhsd};
+  std::vector<Case> cases = {c, c};
+  cases.back().causal = true;
+  expect_right(cases, backend);
+}
+
+// ---- Full size ----
+
+std::vector<Backend> gpu_backends() {
+  REQUIRE_MESSAGE(cli::find_gpu().present, "the full suite needs a GPU");
+  if (is_present(Backend::hopper)) return {Backend::cuda, Backend::hopper};
+  return {Backend::cuda};
+}
+
+// Without a Trial's guards, which would take longer than the kernels.
+void expect_right_at_full_size(const Case& c) {
+  const std::vector<Backend> backends = gpu_backends();
+  AttentionJob job = cli::random_job(problem_of(c), c.seed);
+  add_masks(job, c);
+  for (const Backend backend : backends) {
+    INFO(std::string(backend == Backend::cuda ? "on cuda" : "on hopper"));
+    erase_outputs(job);
+    const Status status = cli::run(job, backend);
+    REQUIRE_MESSAGE(bool(status), status.message);
+    expect_right(job);
+  }
+}
+
+}  // namespace
+
+TEST_ON_EVERY_BACKEND("FlashMask's shapes, scaled down") {
+  const bool slow = backend == Backend::emulated;
+  std::vector<Case> cases;
+  for (int lap = 0; lap < (slow ? 1 : 3); lap++) {
+    for (const MaskShape shape : flashmask_shapes) {
+      cases.push_back(flashmask_case(scaled_down(shape, slow ? 128 : 32), int(cases.size())));
+    }
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("FlashMask's shapes, scaled down, with random ranges") {
+  std::vector<Case> cases;
+  for (const MaskShape shape : flashmask_shapes) {
+    const int n = int(cases.size());
+    Case c = flashmask_case(scaled_down(shape, backend == Backend::emulated ? 256 : 32), n);
+    c.pattern = Pattern::full;
+    c.causal = n % 2 == 0;
+    c.range_columns = n % 3 == 0 ? 2 : c.causal ? 1 : 4;
+    cases.push_back(c);
+  }
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("FlashMask's twelve patterns") {
+  const int seq = backend == Backend::emulated ? 400 : 1000;
+  std::vector<Case> cases(cli::patterns.size());
+  for (size_t n = 0; n < cases.size(); n++) cases[n] = {.seq = seq, .pattern = Pattern(n)};
+  expect_right(cases, backend);
+}
+
+TEST_ON_EVERY_BACKEND("long causal backward, scaled down") { long_causal_backward(2, 200, backend); }
+
+TEST_ON_EVERY_BACKEND("inference attention") {
+  inference(backend == Backend::emulated ? 2 : 12, {16, 128}, backend);
+}
+
+TEST_ON_EVERY_BACKEND("the teaching benchmark, scaled down") { teaching_benchmark(2, 256, backend); }
+
+TEST_SUITE("full" * doctest::skip()) {
+  // The smaller a shape, the more of its combinations we can afford.
+  TEST_CASE("FlashMask's shapes") {
+    std::vector<Case> cases;
+    for (const MaskShape shape : flashmask_shapes) {
+      const int rows = shape.batch * shape.heads * shape.seq;
+      const int count = rows < 10'000 ? 12 : rows < 50'000 ? 6 : rows < 500'000 ? 4 : 2;
+      for (int n = 0; n < count; n++) cases.push_back(flashmask_case(shape, int(cases.size())));
+    }
+    for_each_case(cases, expect_right_at_full_size);
+  }
+
+  TEST_CASE("long causal backward") {
+    SUBCASE("accuracy") { long_causal_backward(4, 4096, gpu_backends().front()); }
+    SUBCASE("length") {
+      expect_right_at_full_size({.heads = 4, .seq = 32768, .dim = 128, .causal = true});
+    }
+  }
+
+  TEST_CASE("the teaching benchmark") { teaching_benchmark(8, 8192, gpu_backends().front()); }
+
+  TEST_CASE("the main job, and ten times its length") {
+    for_each_case({{.heads = 8, .seq = 8192, .causal = true}, {.heads = 8, .seq = 81920, .causal = true}},
+                  expect_right_at_full_size);
+  }
+}
+
+}  // namespace flash::test
