@@ -25,7 +25,8 @@ struct OnlineSoftmax {
 
 // Takes in a tile of scores: m and l move on, O shrinks to match, and S becomes P.
 void absorb(OnlineSoftmax& softmax, const Scores& S, const Matrix& O) {
-  auto& [m, l] = softmax;
+  float* m = softmax.m;
+  float* l = softmax.l;
   const int rows = S.rows;
   float m_old[tile_rows], shift[tile_rows], shrink[tile_rows], sum[tile_rows] = {};
 

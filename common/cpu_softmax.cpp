@@ -94,8 +94,8 @@ void backward_row(const Softmax& p, const SoftmaxGradients& g, Span row) {
     const Chunk dy(p, g.dy, row, first);
 #pragma omp simd
     for (int j = 0; j < y.visible; ++j) {
- y.x[j] = p.scale * (y.x[j] * (zero_unless(y.x[j] != 0, dy.x[j]) - float(delta)));
-}
+      y.x[j] = p.scale * (y.x[j] * (zero_unless(y.x[j] != 0, dy.x[j]) - float(delta)));
+    }
     y.write(p, g.dx, row, 0);
   }
 }

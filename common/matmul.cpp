@@ -72,10 +72,10 @@ INLINE void multiply_strip(const Product& product, int i, int j) {
 }
 
 // C from column j on: wide strips while they fit, then narrower ones. Six rows of two vectors
-// suit a processor with 16 vector registers, and of four, one with 32.
+// suit a processor with 16 vector registers, and four rows of four, one with 32.
 template <class Vector, int width>
 INLINE void multiply_strips(const Product& product, int j) {
-  constexpr int height = 6, step = width * lanes<Vector>;
+  constexpr int height = width == 4 ? 4 : 6, step = width * lanes<Vector>;
   for (; j + step <= padded(product.C.columns); j += step) {
     multiply_strip<Vector, height, width>(product, 0, j);
   }

@@ -30,9 +30,10 @@ void append_random_ranges(std::vector<int32_t>& ranges, const Attention& p, Dice
 
 // A pattern's own ranges, with documents, a window and evictions that differ for each table.
 void append_pattern(std::vector<int32_t>& ranges, const Attention& p, Pattern pattern, Dice& dice) {
-  AttentionJob scratch = {.p = p};
+  AttentionJob scratch = {cli::Memory(), p};
   const int third = std::max(p.seq_k / 3, 1);
-  cli::add_pattern(scratch, pattern, {dice.between(1, third), {dice.between(1, third)}, dice.bits()});
+  cli::add_pattern(scratch, pattern,
+                   {dice.between(1, third), {dice.between(1, third)}, dice.bits()});
   const int32_t* first = scratch.p.ranges.data;
   ranges.insert(ranges.end(), first, first + int64_t{p.seq_k} * p.range_columns);
 }

@@ -79,9 +79,9 @@ bool is_present(Backend backend) {
 std::string describe(const Case& c) {
   constexpr std::array dtypes = {"bf16", "fp16", "fp32"};
   constexpr std::array storages = {"bshd", "bhsd", "packed-qkv", "gaps", "bhds", "odd", "shuffled"};
-  std::string text =
-      concat("b", c.batch, " h", c.heads, "/", c.kv_heads, " seq ", c.seq, "x", c.seq_k, " d", c.dim,
-             " ", dtypes[size_t(c.dtype)], " ", storages[size_t(c.storage)], describe_masks(c));
+  std::string text = concat("b", c.batch, " h", c.heads, "/", c.kv_heads, " seq ", c.seq, "x",
+                            c.seq_k, " d", c.dim, " ", dtypes[size_t(c.dtype)], " ",
+                            storages[size_t(c.storage)], describe_masks(c));
   if (!std::isnan(c.scale)) text += concat(" scale ", c.scale);
   if (c.deviation != 1 || c.mean != 0) text += concat(" inputs ", c.mean, "+-", c.deviation);
   if (c.deterministic) text += " deterministic";
@@ -97,14 +97,14 @@ bool may_refuse(const Case& c, Backend backend) {
 
 Attention problem_of(const Case& c) {
   return {.batch = c.batch,
-       .heads = c.heads,
-       .kv_heads = c.kv_heads,
-       .seq = c.seq,
-       .seq_k = c.seq_k,
-       .dim = c.dim,
-       .dtype = c.dtype,
-       .scale = std::isnan(c.scale) ? float(1 / std::sqrt(c.dim)) : c.scale,
-       .causal = c.causal};
+          .heads = c.heads,
+          .kv_heads = c.kv_heads,
+          .seq = c.seq,
+          .seq_k = c.seq_k,
+          .dim = c.dim,
+          .dtype = c.dtype,
+          .scale = std::isnan(c.scale) ? float(1 / std::sqrt(c.dim)) : c.scale,
+          .causal = c.causal};
 }
 
 Trial::Trial(const Case& c) : case_(c) {

@@ -36,7 +36,7 @@ bool is_present(Backend backend);
   static void body(Backend backend);       \
   on_backends(name, body) static void body(Backend backend)
 #define ON(which, name, body) \
-  TEST_CASE(#which ": " name * doctest::skip(!is_present(Backend::which))) { body(Backend::which); }
+  TEST_CASE(#which ": " name* doctest::skip(!is_present(Backend::which))) { body(Backend::which); }
 #define ON_GPUS(name, body) ON(cuda, name, body) ON(hopper, name, body)
 #define ON_CPU_AND_GPUS(name, body) ON(cpu, name, body) ON_GPUS(name, body)
 #define ON_HOSTS_AND_GPUS(name, body) ON(emulated, name, body) ON_CPU_AND_GPUS(name, body)

@@ -11,12 +11,23 @@ struct MaskShape {
   int batch, seq, seq_k, heads, kv_heads;
 };
 constexpr std::array<MaskShape, 17> flashmask_shapes = {{
-    {2840, 32, 32, 16, 4},   {1, 300, 300, 16, 16},   {2, 8192, 8192, 14, 1},
-    {2, 16384, 16384, 4, 1}, {1, 1, 127, 1, 1},       {1, 128, 127, 1, 1},
-    {1, 127, 128, 1, 1},     {2, 16383, 16384, 4, 1}, {2, 16384, 16383, 4, 1},
-    {2, 1000, 1000, 4, 1},   {2, 2000, 2000, 4, 1},   {2, 3000, 3000, 4, 1},
-    {1, 4000, 4000, 1, 1},   {1, 8192, 33792, 2, 1},  {1, 8192, 17408, 2, 1},
-    {2, 8192, 32768, 32, 4}, {2, 8192, 8192, 32, 4},
+    {2840, 32, 32, 16, 4},
+    {1, 300, 300, 16, 16},
+    {2, 8192, 8192, 14, 1},
+    {2, 16384, 16384, 4, 1},
+    {1, 1, 127, 1, 1},
+    {1, 128, 127, 1, 1},
+    {1, 127, 128, 1, 1},
+    {2, 16383, 16384, 4, 1},
+    {2, 16384, 16383, 4, 1},
+    {2, 1000, 1000, 4, 1},
+    {2, 2000, 2000, 4, 1},
+    {2, 3000, 3000, 4, 1},
+    {1, 4000, 4000, 1, 1},
+    {1, 8192, 33792, 2, 1},
+    {1, 8192, 17408, 2, 1},
+    {2, 8192, 32768, 32, 4},
+    {2, 8192, 8192, 32, 4},
 }};
 
 // Shapes × patterns × head sizes × mask heads is too many to run. Counting n upwards meets every
@@ -164,13 +175,17 @@ TEST_ON_EVERY_BACKEND("FlashMask's twelve patterns") {
   expect_right(cases, backend);
 }
 
-TEST_ON_EVERY_BACKEND("long causal backward, scaled down") { long_causal_backward(2, 200, backend); }
+TEST_ON_EVERY_BACKEND("long causal backward, scaled down") {
+  long_causal_backward(2, 200, backend);
+}
 
 TEST_ON_EVERY_BACKEND("inference attention") {
   inference(backend == Backend::emulated ? 2 : 12, {16, 128}, backend);
 }
 
-TEST_ON_EVERY_BACKEND("the teaching benchmark, scaled down") { teaching_benchmark(2, 256, backend); }
+TEST_ON_EVERY_BACKEND("the teaching benchmark, scaled down") {
+  teaching_benchmark(2, 256, backend);
+}
 
 TEST_SUITE("full" * doctest::skip()) {
   // The smaller a shape, the more of its combinations we can afford.
@@ -194,8 +209,9 @@ TEST_SUITE("full" * doctest::skip()) {
   TEST_CASE("the teaching benchmark") { teaching_benchmark(8, 8192, gpu_backends().front()); }
 
   TEST_CASE("the main job, and ten times its length") {
-    for_each_case({{.heads = 8, .seq = 8192, .causal = true}, {.heads = 8, .seq = 81920, .causal = true}},
-                  expect_right_at_full_size);
+    for_each_case(
+        {{.heads = 8, .seq = 8192, .causal = true}, {.heads = 8, .seq = 81920, .causal = true}},
+        expect_right_at_full_size);
   }
 }
 

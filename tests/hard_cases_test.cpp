@@ -39,7 +39,8 @@ void check_rows(const char* name, const Tensor& tensor, const std::vector<double
   REQUIRE((expected.size() == 1 || std::ssize(expected) == tensor.shape[2]));
   std::string wrong;
   for_each_element(tensor, [&](int batch, int head, int row, int column) {
-    const double got = tensor.get(batch, head, row, column), right = expected[row % expected.size()];
+    const double got = tensor.get(batch, head, row, column),
+                 right = expected[row % expected.size()];
     const double allowed = std::isinf(right) ? 0 : 2 * rounding_of(tensor.dtype) * std::fabs(right);
     if (got == right || std::fabs(got - right) <= allowed) return;
     if (!wrong.empty() || (std::isnan(got) && std::isnan(right))) return;
@@ -151,7 +152,9 @@ TEST_ON_EVERY_BACKEND("the backward heeds the causal flag") {
 TEST_ON_EVERY_BACKEND("a real NaN is not swallowed") {
   with_ramp({.seq = 2}, [&](Trial& trial, const Tensors& t) {
     SUBCASE("in Q") { t.q.set(0, 0, 0, 5, NAN); }
-    SUBCASE("in the bias") { trial.p.bias = trial.memory.array<float>({1, 1, 2, 2}, {0, NAN, 0, 0}); }
+    SUBCASE("in the bias") {
+      trial.p.bias = trial.memory.array<float>({1, 1, 2, 2}, {0, NAN, 0, 0});
+    }
     if (!trial.run(backend)) return;
     CHECK_ROWS(t.o, {NAN, 1.5});
     CHECK_ROWS(t.lse, {NAN, std::log(2)});

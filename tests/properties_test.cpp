@@ -73,7 +73,8 @@ void hide_keys(Trial& trial, const std::vector<uint8_t>& flags, Dice& dice) {
     bias.push_back(hidden.back() ? -INFINITY : 0);
   }
   std::vector<int32_t> ranges;
-  for (const uint8_t flag : flags) ranges.insert(ranges.end(), {flag ? 0 : p.seq, p.causal ? p.seq : 0});
+  for (const uint8_t flag : flags)
+    ranges.insert(ranges.end(), {flag ? 0 : p.seq, p.causal ? p.seq : 0});
 
   const int way = dice.between(0, 2);
   if (way == 0) p.hidden = trial.memory.array({1, 1, rows, p.seq_k}, hidden);
