@@ -62,32 +62,29 @@ int64_t offset(const View<T>& view, Position at, int column) {
   return at.batch * view.batch + at.head * view.head + at.index * view.row + column * view.column;
 }
 
-// Widens one row of a tensor into `row`, and returns that.
 template <class T>
-const Vector& load(const View<T>& view, Dtype dtype, Position at, Vector& row) {
+float element(const View<T>& view, Dtype dtype, Position at, int column) {
   static const std::vector<float> bf16 = all_values(bf16_format), fp16 = all_values(fp16_format);
-  const int64_t start = offset(view, at, 0), size = std::ssize(row);
-  if (dtype == Dtype::fp32) {
-    const float* values = static_cast<const float*>(view.data) + start;
-    for (int64_t c = 0; c < size; c++) row[c] = values[c * view.column];
-  } else {
-    const uint16_t* patterns = static_cast<const uint16_t*>(view.data) + start;
-    const float* meaning = (dtype == Dtype::bf16 ? bf16 : fp16).data();
-    for (int64_t c = 0; c < size; c++) row[c] = meaning[patterns[c * view.column]];
-  }
-  return row;
+  const int64_t n = offset(view, at, column);
+  if (dtype == Dtype::fp32) return static_cast<const float*>(view.data)[n];
+  return (dtype == Dtype::bf16 ? bf16 : fp16)[static_cast<const uint16_t*>(view.data)[n]];
 }
 
-double dot(const Vector& x, const Vector& y) {
+double dot(const auto& x, const auto& y) {
   double sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (size_t c = 0; c < x.size(); c++) sum += x[c] * y[c];
+  for (size_t c = 0; c < x.size(); c++) sum += double(x[c]) * y[c];
   return sum;
 }
 
-void add_multiple(Vector& sum, double factor, const Vector& x) {
+void add_multiple(Vector& sum, double factor, std::span<const float> x) {
 #pragma omp simd
   for (size_t c = 0; c < x.size(); c++) sum[c] += factor * x[c];
+}
+
+void add_squares(Vector& sum, double factor, std::span<const float> x) {
+#pragma omp simd
+  for (size_t c = 0; c < x.size(); c++) sum[c] += (factor * x[c]) * (factor * x[c]);
 }
 
 // ---- Who sees what ----
@@ -140,7 +137,7 @@ RowSums softmax_in_place(Vector& scores, const Rounding& round) {
   return {.max = max, .log_sum = std::log(sum)};
 }
 
-double norm_of_product(const Vector& x, const Vector& y) {
+double norm_of_product(std::span<const float> x, const Vector& y) {
   double sum = 0;
   for (size_t c = 0; c < x.size(); c++) sum += (x[c] * y[c]) * (x[c] * y[c]);
   return std::sqrt(sum);
@@ -148,87 +145,99 @@ double norm_of_product(const Vector& x, const Vector& y) {
 
 }  // namespace
 
-Row attend(const Attention& p, const Gradients& g, Position row, Precision precision) {
-  const Rounding round(p.dtype, precision);
-  Vector q(p.dim), k(p.dim), v(p.dim), d_o(p.dim);
-  load(p.q, p.dtype, row, q);
-  if (g.d_o.data) load(g.d_o, p.dtype, row, d_o);
+Matrix::Matrix(Input view, Dtype dtype, Position first, int heads, int rows, int columns)
+    : columns_(columns), values_(view.data ? columns_ * heads * rows : 0) {
+#pragma omp parallel for
+  for (size_t n = 0; n < values_.size() / columns_; n++) {
+    const Position at = {first.batch, first.head + int(n / rows), int(n % rows)};
+    for (int c = 0; c < columns; c++) values_[n * columns + c] = element(view, dtype, at, c);
+  }
+}
 
-  std::vector<Position> keys;
+Group::Group(const Attention& p, const Gradients& g, int batch, int kv_head)
+    : p_(p),
+      backward_(g.d_o.data != nullptr),
+      batch_(batch),
+      kv_head_(kv_head),
+      heads_(p.heads / p.kv_heads),
+      q_(p.q, p.dtype, row_position(0), heads_, p.seq, p.dim),
+      k_(p.k, p.dtype, key_position(0), 1, p.seq_k, p.dim),
+      v_(p.v, p.dtype, key_position(0), 1, p.seq_k, p.dim),
+      d_o_(g.d_o, p.dtype, row_position(0), heads_, p.seq, p.dim) {}
+
+Position Group::row_position(int64_t i) const {
+  return {batch_, kv_head_ * heads_ + int(i / p_.seq), int(i % p_.seq)};
+}
+
+Row Group::attend(int64_t i, Precision precision) const {
+  const Rounding round(p_.dtype, precision);
+  const Position row = row_position(i);
+  std::vector<int> keys;  // the visible ones
+  for (int j = 0; j < p_.seq_k; j++) {
+    if (sees(p_, row, key_position(j))) keys.push_back(j);
+  }
+
   Vector P, dP;
-  for (int j = 0; j < p.seq_k; j++) {
-    const Position key = {row.batch, row.head / (p.heads / p.kv_heads), j};
-    if (!sees(p, row, key)) continue;
-    keys.push_back(key);
-    P.push_back(round(p.scale * dot(q, load(p.k, p.dtype, key, k)) + bias(p, row, j)));
-  }
-  Row result = {softmax_in_place(P, round), Vector(p.dim), Vector(p.dim), Vector(p.dim)};
-  for (size_t n = 0; n < keys.size(); n++) {
-    add_multiple(result.o, P[n], load(p.v, p.dtype, keys[n], v));
-    dP.push_back(round(dot(d_o, v)));
-  }
+  for (const int j : keys) P.push_back(round(p_.scale * dot(q_[i], k_[j]) + bias(p_, row, j)));
+  Row result = {softmax_in_place(P, round), Vector(p_.dim), Vector(p_.dim), Vector(p_.dim)};
+  for (size_t n = 0; n < keys.size(); n++) add_multiple(result.o, P[n], v_[keys[n]]);
   round.all(result.o);
-  if (!g.d_o.data) return result;
+  if (!backward_) return result;
 
+  for (const int j : keys) dP.push_back(round(dot(d_o_[i], v_[j])));
   result.sums.delta = dot(P, dP);
-  result.sums.delta_spread = norm_of_product(d_o, result.o);
+  result.sums.delta_spread = norm_of_product(d_o_[i], result.o);
   for (size_t n = 0; n < keys.size(); n++) {
     const double dS = round(P[n] * (dP[n] - result.sums.delta));
-    add_multiple(result.dq, p.scale * dS, load(p.k, p.dtype, keys[n], k));
-    add_multiple(result.mean_key, P[n], k);
+    add_multiple(result.dq, p_.scale * dS, k_[keys[n]]);
+    if (precision == Precision::exact) add_multiple(result.mean_key, P[n], k_[keys[n]]);
   }
   round.all(result.dq);
   return result;
 }
 
-RowSums borrow_sums(const Attention& p, const Gradients& g, Position row) {
-  Vector o(p.dim), d_o(p.dim);
-  load(p.o, p.dtype, row, o);
-  load(g.d_o, p.dtype, row, d_o);
-  const double lse = p.lse[(int64_t{row.batch} * p.heads + row.head) * p.seq + row.index];
-  return {lse, 0, dot(d_o, o), norm_of_product(d_o, o), true};
-}
-
-Key key_gradients(const Attention& p, const Gradients& g, Position key,
-                  std::span<const RowSums> rows, Precision precision) {
-  const Rounding round(p.dtype, precision);
-  Vector q(p.dim), k(p.dim), v(p.dim), d_o(p.dim);
-  load(p.k, p.dtype, key, k);
-  load(p.v, p.dtype, key, v);
-
-  Key result = {Vector(p.dim), Vector(p.dim), Vector(p.dim)};
-  const int first_head = key.head * (p.heads / p.kv_heads);
-  for (int64_t n = 0; n < std::ssize(rows); n++) {
-    const Position row = {key.batch, first_head + int(n / p.seq), int(n % p.seq)};
-    const RowSums& sums = rows[n];
-    if (!sees(p, row, key) || sums.max == -INFINITY) continue;
-    const double S = p.scale * dot(load(p.q, p.dtype, row, q), k) + bias(p, row, key.index);
+Key Group::key_gradients(int64_t j, std::span<const RowSums> rows, Precision precision) const {
+  const Rounding round(p_.dtype, precision);
+  Key result = {Vector(p_.dim), Vector(p_.dim), Vector(p_.dim)};
+  for (int64_t i = 0; i < std::ssize(rows); i++) {
+    const Position row = row_position(i);
+    const RowSums& sums = rows[i];
+    if (!sees(p_, row, key_position(j)) || sums.max == -INFINITY) continue;
+    const double S = p_.scale * dot(q_[i], k_[j]) + bias(p_, row, int(j));
     const double P = round(std::exp((sums.borrowed ? S : round(S)) - sums.max - sums.log_sum));
-    const double dP = round(dot(load(g.d_o, p.dtype, row, d_o), v));
+    const double dP = round(dot(d_o_[i], v_[j]));
     const double dS = round(P * (dP - sums.delta));
-    add_multiple(result.dv, P, d_o);
-    add_multiple(result.dk, p.scale * dS, q);
-    for (double& x : q) x *= x;
-    add_multiple(result.dk_variance, (P * sums.delta_spread) * (P * sums.delta_spread), q);
+    add_multiple(result.dv, P, d_o_[i]);
+    add_multiple(result.dk, p_.scale * dS, q_[i]);
+    if (precision == Precision::exact)
+      add_squares(result.dk_variance, P * sums.delta_spread, q_[i]);
   }
   round.all(result.dk);
   round.all(result.dv);
   return result;
 }
 
+RowSums Group::borrow_sums(int64_t i) const {
+  const Position row = row_position(i);
+  Vector o(p_.dim);
+  for (int c = 0; c < p_.dim; c++) o[c] = element(p_.o, p_.dtype, row, c);
+  const double lse = p_.lse[(int64_t{row.batch} * p_.heads + row.head) * p_.seq + row.index];
+  return {lse, 0, dot(d_o_[i], o), norm_of_product(d_o_[i], o), true};
+}
+
 // y = softmax(scale x), and dx = scale y ∘ (dy - y · dy).
 SoftmaxRow softmax(const Softmax& p, const SoftmaxGradients& g, Position row, Precision precision) {
   const Rounding round(p.dtype, precision);
   Vector y(p.seq_k), dy(p.seq_k), dx(p.seq_k);
-  load(p.x, p.dtype, row, y);
   for (int j = 0; j < p.seq_k; j++) {
-    y[j] = causal_or_bool_mask_hides(p, row, j) ? -INFINITY : round(p.scale * y[j]);
+    const bool hidden = causal_or_bool_mask_hides(p, row, j);
+    y[j] = hidden ? -INFINITY : round(double(p.scale) * element(p.x, p.dtype, row, j));
   }
   softmax_in_place(y, round);
   if (!g.dy.data) return {y, dx};
 
-  load(g.dy, p.dtype, row, dy);
-  for (int j = 0; j < p.seq_k; j++) dy[j] = y[j] == 0 ? 0 : dy[j];  // hidden, even if infinite
+  // A hidden key has no gradient, even if its dy is infinite.
+  for (int j = 0; j < p.seq_k; j++) dy[j] = y[j] == 0 ? 0 : element(g.dy, p.dtype, row, j);
   const double delta = dot(y, dy);
   for (int j = 0; j < p.seq_k; j++) dx[j] = round(p.scale * y[j] * (dy[j] - delta));
   return {y, dx};

@@ -30,19 +30,47 @@ struct RowSums {
 
 struct Row {
   RowSums sums;
-  Vector o, dq, mean_key;  // mean_key is P K. Without dO, only o is filled in
+  Vector o, dq;     // dq needs dO
+  Vector mean_key;  // P K, if exact
 };
-Row attend(const Attention& p, const Gradients& g, Position row, Precision precision);
-
-// The sums that the forward's own O and LSE imply, at a tiny part of the cost of `attend`.
-RowSums borrow_sums(const Attention& p, const Gradients& g, Position row);
-
 struct Key {
-  Vector dk, dv, dk_variance;  // dk_variance is Σᵢ (Pᵢ delta_spreadᵢ Qᵢ)²
+  Vector dk, dv;
+  Vector dk_variance;  // Σᵢ (Pᵢ delta_spreadᵢ Qᵢ)², if exact
 };
-// `rows` is [heads / kv_heads, seq]: every row that shares this key.
-Key key_gradients(const Attention& p, const Gradients& g, Position key,
-                  std::span<const RowSums> rows, Precision precision);
+
+// Some heads of a tensor, one above another, widened to floats. That loses nothing.
+class Matrix {
+ public:
+  Matrix(Input view, Dtype dtype, Position first, int heads, int rows, int columns);
+  std::span<const float> operator[](int64_t row) const {
+    return {&values_[row * columns_], columns_};
+  }
+
+ private:
+  size_t columns_;
+  std::vector<float> values_;
+};
+
+// One kv head of one batch, with the query heads that share it: a problem complete in itself.
+// Its rows are numbered through all of those heads.
+class Group {
+ public:
+  Group(const Attention& p, const Gradients& g, int batch, int kv_head);
+  int64_t rows() const { return int64_t{heads_} * p_.seq; }
+  Position row_position(int64_t i) const;
+  Position key_position(int64_t j) const { return {batch_, kv_head_, int(j)}; }
+
+  Row attend(int64_t i, Precision precision) const;
+  Key key_gradients(int64_t j, std::span<const RowSums> rows, Precision precision) const;
+  // The sums that the forward's own O and LSE imply, at a tiny part of the cost of `attend`.
+  RowSums borrow_sums(int64_t i) const;
+
+ private:
+  const Attention& p_;
+  bool backward_;
+  int batch_, kv_head_, heads_;
+  Matrix q_, k_, v_, d_o_;
+};
 
 struct SoftmaxRow {
   Vector y, dx;
