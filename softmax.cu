@@ -79,8 +79,8 @@ DEVICE auto load_scores(const Softmax& p, const Row<T>& row, AnyPart part,
                         const RunningSoftmax& softmax) {
   const auto x = row.load(p.x, part);
   const auto hidden = row.hidden(part, p.hidden);
-  auto s = x.floats();
-  UNROLL for (int i = 0; i < x.size; ++i) s[i] = hidden[i] ? -INFINITY : softmax.score(s[i]);
+  Floats<x.size> s;
+  UNROLL for (int i = 0; i < x.size; ++i) s[i] = hidden[i] ? -INFINITY : softmax.score(x[i]);
   return s;
 }
 
@@ -133,10 +133,10 @@ DEVICE auto load_terms(const Softmax& p, const Input& gradient, const Row<T>& ro
   const auto y = row.load(p.y, part);
   const auto dy = row.load(gradient, part);
   const auto hidden = row.hidden(part);
-  Terms<y.size> terms = {y.floats(), dy.floats()};
+  Terms<y.size> terms;
   UNROLL for (int i = 0; i < y.size; ++i) {
-    if (hidden[i]) terms.y[i] = 0;
-    if (terms.y[i] == 0) terms.dy[i] = 0;  // a hidden dy may be infinite, as log(y)'s is
+    terms.y[i] = hidden[i] ? 0 : y[i];
+    terms.dy[i] = terms.y[i] == 0 ? 0 : dy[i];  // a hidden dy may be infinite, as log(y)'s is
   }
   return terms;
 }
@@ -162,19 +162,15 @@ __global__ void __launch_bounds__(largest_team)
   }
 }
 
-bool is_empty(const Softmax& p) { return std::min({p.batch, p.heads, p.seq, p.seq_k}) == 0; }
-
 }  // namespace
 
 void forward(const Softmax& p, Call& call) {
-  if (is_empty(p)) return;
   const Teams teams = form_teams(p, p.y, forward_chunks);
   const auto kernel = with_type(p.dtype, [](auto t) { return softmax_forward<decltype(t)>; });
   launch(kernel, grid_of(p, teams), call, p, teams);
 }
 
 void backward(const Softmax& p, const SoftmaxGradients& g, Call& call) {
-  if (is_empty(p)) return;
   const Teams teams = form_teams(p, g.dx, backward_chunks);
   const auto kernel = with_type(p.dtype, [](auto t) { return softmax_backward<decltype(t)>; });
   launch(kernel, grid_of(p, teams), call, p, g, teams);

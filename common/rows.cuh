@@ -120,13 +120,9 @@ struct Loaded {
   std::array<Chunk<Element, Width>, Chunks> chunks;
   std::array<Element, Loose> loose;
 
-  DEVICE Floats<size> floats() const {
-    Floats<size> values;
-    UNROLL for (int i = 0; i < Chunks * Width; ++i) {
-      values[i] = to_float(chunks[i / Width][i % Width]);
-    }
-    UNROLL for (int i = 0; i < Loose; ++i) values[Chunks * Width + i] = to_float(loose[i]);
-    return values;
+  DEVICE float operator[](int i) const {
+    if (Loose > 0 && i >= Chunks * Width) return to_float(loose[i - Chunks * Width]);
+    return to_float(chunks.data()[i / Width][i % Width]);  // plain [] draws a false GCC warning
   }
 };
 

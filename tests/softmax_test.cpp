@@ -1,0 +1,416 @@
+// The fused softmax, on every back end, compared with float64 element by element.
+#include "cli/failure.h"
+#include "cli/gpu.h"
+#include "common/numbers.h"
+#include "reference.h"
+#include "tests/cases.h"
+
+namespace flash::test {
+namespace {
+
+using cli::concat;
+using cli::RandomMask;
+using cli::SoftmaxJob;
+using reference::Position;
+
+// Softmax has no hopper back end.
+#define ON_THREE(name, body) ON(cpu, name, body) ON(emulated, name, body) ON(cuda, name, body)
+#define TEST_SOFTMAX(name) TEST_BODY("softmax " name, DOCTEST_ANONYMOUS(body), ON_THREE)
+
+enum class Mask : uint8_t { none, bools, causal, both };
+constexpr std::array all_masks = {Mask::none, Mask::bools, Mask::causal, Mask::both};
+
+cli::Shape shape_of(const Softmax& p) { return {p.batch, p.heads, p.seq, p.seq_k}; }
+cli::SoftmaxTensors tensors(const SoftmaxJob& job) { return cli::tensors_of(job.p, job.g); }
+
+SoftmaxJob make_job(Softmax p, Mask mask = Mask::none) {
+  p.causal = mask == Mask::causal || mask == Mask::both;
+  SoftmaxJob job = cli::random_job(p, p.seq_k);
+  if (mask == Mask::bools || mask == Mask::both) {
+    job.p.hidden = cli::random_hidden(job.memory, RandomMask::dense, shape_of(p), p.seq_k);
+  }
+  return job;
+}
+
+void run(SoftmaxJob& job, Backend backend, Traffic* traffic = nullptr) {
+  const Status status = cli::run(job, backend, traffic);
+  REQUIRE_MESSAGE(bool(status), status.message);
+}
+
+// Each y, however small, may be off by about one rounding, and so may dx, given the y that was
+// stored. That is stricter than the self-check, and than PyTorch's assert_close.
+std::string first_fault(const SoftmaxJob& job, Position at) {
+  const Softmax& p = job.p;
+  const cli::SoftmaxTensors t = tensors(job);
+  const auto get = [&](const Tensor& x, int j) { return x.get(at.batch, at.head, at.index, j); };
+  const double relative = p.dtype == Dtype::fp32 ? 1e-5 : 2 * rounding_of(p.dtype);
+  const double tiniest = p.dtype == Dtype::fp16 ? 0x1p-24 : 1e-30;
+  const auto fault = [&](const char* name, int j, double got, double right, double slack) {
+    const bool close = std::fabs(got - right) <= relative * std::fabs(right) + slack + tiniest;
+    if (right == 0 && slack == 0 ? got == 0 : close) return std::string();
+    return concat(name, "[", at.batch, ", ", at.head, ", ", at.index, ", ", j, "] is ",
+                  doctest::toString(got).c_str(), ", not ", doctest::toString(right).c_str());
+  };
+
+  const reference::Vector y = reference::softmax(p, {}, at, reference::Precision::exact).y;
+  double delta = 0, delta_error = 0;
+  for (int j = 0; j < p.seq_k; j++) {
+    if (auto wrong = fault("y", j, get(t.y, j), y[j], 0); !wrong.empty()) return wrong;
+    const double term = get(t.y, j) == 0 ? 0 : double{get(t.y, j)} * get(t.dy, j);
+    delta += term;
+    delta_error += rounding_of(Dtype::fp32) * std::fabs(term);
+  }
+  for (int j = 0; j < p.seq_k; j++) {
+    const double factor = double{p.scale} * get(t.y, j);
+    const double right = factor == 0 ? 0 : factor * (get(t.dy, j) - delta);
+    auto wrong = fault("dx", j, get(t.dx, j), right, std::fabs(factor) * delta_error);
+    if (!wrong.empty()) return wrong;
+  }
+  return {};
+}
+
+Position position_of(const Softmax& p, int64_t row) {
+  return {int(row / p.seq / p.heads), int(row / p.seq % p.heads), int(row % p.seq)};
+}
+
+std::string label(const Softmax& p) {
+  return concat("(", p.batch, ", ", p.heads, ", ", p.seq, ", ", p.seq_k, ") dtype ", int(p.dtype),
+                p.causal ? " causal" : "", p.hidden.data ? " masked" : "");
+}
+
+void run_and_check(SoftmaxJob& job, Backend backend) {
+  run(job, backend);
+  std::string fault;
+  for (int64_t row = 0; row < int64_t{job.p.batch} * job.p.heads * job.p.seq && fault.empty();) {
+    fault = first_fault(job, position_of(job.p, row++));
+  }
+  CHECK_MESSAGE(fault.empty(), label(job.p), ": ", fault);
+}
+
+void run_and_check(const Softmax& p, Mask mask, Backend backend) {
+  SoftmaxJob job = make_job(p, mask);
+  run_and_check(job, backend);
+}
+
+// One row of the given scores, whose y is returned.
+std::vector<float> softmax_of(const std::vector<float>& x, float scale, Dtype dtype,
+                              Backend backend) {
+  SoftmaxJob job = make_job({.seq = 1, .seq_k = int(x.size()), .dtype = dtype, .scale = scale});
+  for (int j = 0; j < job.p.seq_k; j++) tensors(job).x.set(0, 0, 0, j, x[j]);
+  run(job, backend);
+  return values_of(tensors(job).y);
+}
+
+// ---- Shapes ----
+
+TEST_SOFTMAX("at every short length, and where the teams change") {
+  std::vector<int> lengths = {63, 64, 65, 127, 128, 129, 511, 512, 520, 1023, 1024, 1032, 2057};
+  for (int length = 1; length <= 41; length++) lengths.push_back(length);
+  for (const int length : lengths) {
+    for (const Dtype dtype : all_dtypes) {
+      const Mask mask = all_masks[(length + int(dtype)) % all_masks.size()];
+      run_and_check({2, 2, 5, length, dtype, 2}, mask, backend);
+    }
+  }
+}
+
+TEST_SOFTMAX("on rows too long to hold") {
+  run_and_check({1, 1, 2, 32768, Dtype::bf16}, Mask::none, backend);
+  run_and_check({1, 1, 2, 32783, Dtype::fp16}, Mask::both, backend);
+  run_and_check({1, 1, 2, 40001, Dtype::fp32}, Mask::bools, backend);
+  run_and_check({1, 1, 1, (1 << 20) + 3, Dtype::fp32}, Mask::none, backend);
+}
+
+TEST_SOFTMAX("with more rows than keys, and with 65537 batches or heads") {
+  run_and_check({1, 3, 70, 19}, Mask::causal, backend);
+  run_and_check({65537, 1, 1, 2}, Mask::none, backend);
+  run_and_check({1, 65537, 1, 2}, Mask::bools, backend);
+}
+
+TEST_SOFTMAX("workload: small shapes in every dtype") {
+  const bool real_size = backend != Backend::emulated;
+  for (const Dtype dtype : all_dtypes) {
+    for (const Mask mask : {Mask::none, Mask::bools, Mask::causal}) {
+      const float scale = mask == Mask::none ? 1 : 2;
+      run_and_check({real_size ? 4 : 1, 12, 24, 24, dtype, scale}, mask, backend);
+      run_and_check({real_size ? 32 : 1, 12, 4, 214, dtype, scale}, mask, backend);
+    }
+  }
+}
+
+template <class T>
+void restride(View<T>& view, const Softmax& p) {
+  const int64_t head = int64_t{p.seq} * p.seq_k;
+  view = {view.data, p.heads * head, head, p.seq_k, 1};
+}
+
+// Brings one row of an output back from the GPU.
+void fetch_row(const Output& host, const Output& gpu, const Softmax& p, Position at) {
+  cli::gpu_copy(address<fp16>(host, at.batch, at.head, at.index),
+                address<fp16>(gpu, at.batch, at.head, at.index), p.seq_k * sizeof(fp16));
+}
+
+// Every shape is a view of the largest one's tensors, so they are made and uploaded only once.
+void check_table(int heads, const std::vector<int>& seqs, Backend backend) {
+  constexpr int64_t rows_sampled = 24;
+  const std::vector<int> lengths = {1,   2,    3,    4,    5,    8,    10,   11,   13,  128,
+                                    256, 1200, 1234, 2048, 3123, 4096, 4128, 7234, 8192};
+  SoftmaxJob job = make_job({2, heads, seqs.back(), lengths.back(), Dtype::fp16, 2}, Mask::bools);
+  tensors(job).x.fill_normal(0, 2);
+  cli::Staged<SoftmaxJob> staged(job, cli::plan(job, backend));
+  const uint8_t* const masks[] = {job.p.hidden.data, staged.p.hidden.data};
+
+  for (size_t n = 0; n < seqs.size() * lengths.size() * 3; n++) {
+    const Mask mask = all_masks[n % 3];
+    const int seq = seqs[n / 3 / lengths.size()], seq_k = lengths[n / 3 % lengths.size()];
+    const auto reshape = [&](Softmax& p, SoftmaxGradients& g, const uint8_t* bools) {
+      p.seq = seq;
+      p.seq_k = seq_k;
+      p.causal = mask == Mask::causal;
+      p.hidden = {mask == Mask::bools ? bools : nullptr, int64_t{seq} * seq_k, 0, seq_k, 1};
+      for (Input* input : {&p.x, &g.dy}) restride(*input, p);
+      for (Output* output : {&p.y, &g.dx}) restride(*output, p);
+    };
+    reshape(job.p, job.g, masks[0]);
+    reshape(staged.p, staged.g, masks[1]);
+    REQUIRE(bool(forward(staged.p, staged.launch)));
+    REQUIRE(bool(backward(staged.p, staged.g, staged.launch)));
+
+    const int64_t rows = int64_t{2} * heads * seq, samples = std::min(rows, rows_sampled);
+    for (int64_t sample = 0; sample < samples; sample++) {
+      const Position at = position_of(job.p, sample * (rows - 1) / (samples - 1));
+      if (staged.launch.on_gpu) fetch_row(job.p.y, staged.p.y, job.p, at);
+      if (staged.launch.on_gpu) fetch_row(job.g.dx, staged.g.dx, job.p, at);
+      const std::string fault = first_fault(job, at);
+      REQUIRE_MESSAGE(fault.empty(), label(job.p), ": ", fault);
+    }
+  }
+}
+
+TEST_SOFTMAX("workload: the table of lengths, with few rows") { check_table(1, {1, 3}, backend); }
+
+TEST_CASE("cuda: softmax workload: the whole table" * doctest::test_suite("full") *
+          doctest::skip(!is_present(Backend::cuda))) {
+  check_table(16, {1, 2, 1234, 2322, 2348}, Backend::cuda);
+}
+
+// Only the last batch holds numbers. It is computed in place, to halve the memory needed.
+TEST_CASE("cuda: softmax past 2^31 elements" * doctest::test_suite("full") *
+          doctest::skip(!is_present(Backend::cuda))) {
+  constexpr int batches = 513;
+  SoftmaxJob last = make_job({1, 1, 2048, 2048, Dtype::fp16});
+  const size_t bytes = size_t{2048} * 2048 * sizeof(fp16), before = (batches - 1) * bytes;
+  const cli::Buffer scores = cli::gpu_allocate(batches * bytes);
+  const cli::Buffer gradients = cli::gpu_allocate(batches * bytes);
+  cli::gpu_copy(scores.get() + before, last.p.x.data, bytes);
+  cli::gpu_copy(gradients.get() + before, last.g.dy.data, bytes);
+
+  Softmax p = last.p;
+  SoftmaxGradients g = last.g;
+  p.batch = batches;
+  p.x.data = p.y.data = scores.get();
+  g.dy.data = g.dx.data = gradients.get();
+  REQUIRE(bool(forward(p, {.on_gpu = true})));
+  REQUIRE(bool(backward(p, g, {.on_gpu = true})));
+  cli::gpu_copy(last.p.y.data, scores.get() + before, bytes);
+  cli::gpu_copy(last.g.dx.data, gradients.get() + before, bytes);
+  CHECK(cli::check_outputs(last.p, last.g).failure() == "");
+}
+
+// ---- Memory ----
+
+// A tensor with the given steps and offset, in the middle of an allocation that is otherwise NaN.
+struct Scattered {
+  Scattered(SoftmaxJob& job, Dice& dice) {
+    const auto [batches, heads, rows, columns] = shape_of(job.p);
+    const int64_t column = dice.one_of({1, 1, 1, 2, -1});
+    const int64_t row = std::abs(column) * columns + dice.between(0, 9), head = rows * row + 1;
+    const int64_t room = batches * heads * head + 2 * columns + 32;
+    whole = job.memory.tensor({1, 1, 1, room}, job.p.dtype);
+    const int64_t first = (columns + dice.between(8, 15)) * size_of(job.p.dtype);
+    part = {{static_cast<char*>(whole.view.data) + first, heads * head, head, row, column},
+            shape_of(job.p),
+            job.p.dtype};
+  }
+  size_t numbers() const {
+    return std::ranges::count_if(values_of(whole), [](float x) { return !std::isnan(x); });
+  }
+
+  Tensor whole, part;
+};
+
+TEST_SOFTMAX("with any strides and alignment, touching nothing else") {
+  for (int seed = 0; seed < 60; seed++) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    const int length = dice.between(1, dice.one_of({20, 300, 1500}));
+    SoftmaxJob job = make_job({2, 2, 3, length, all_dtypes[seed % 3], -0.5}, all_masks[seed % 4]);
+    const Scattered x(job, dice), y(job, dice), dy(job, dice), dx(job, dice);
+    x.part.fill_normal(1, 2);
+    dy.part.fill_normal(2);
+    job.p.x = x.part.input();
+    job.p.y = y.part.view;
+    job.g = {dy.part.input(), dx.part.view};
+    if (dice.one_in(4)) job.g.dy.row = job.g.dy.column = 0;  // as the gradient of a sum is
+    if (dice.one_in(4)) job.p.hidden.row = 0;                // key padding
+    if (dice.one_in(6)) job.p.hidden.column = 0;             // whole rows
+    run_and_check(job, backend);
+    for (const Scattered& tensor : {x, y, dy, dx}) CHECK(tensor.numbers() == 12 * size_t(length));
+  }
+}
+
+TEST_SOFTMAX("leaves its inputs alone, unless they are its outputs") {
+  for (const int length : {7, 214, 1234, 40001}) {
+    SoftmaxJob job = make_job({1, 1, 3, length, Dtype::fp16, 2}, Mask::both);
+    const cli::SoftmaxTensors t = tensors(job);
+    const std::vector<float> x = values_of(t.x), dy = values_of(t.dy);
+    run_and_check(job, backend);
+    CHECK((values_of(t.x) == x));
+    CHECK((values_of(t.dy) == dy));
+
+    job.p.y = t.x.view;
+    job.g.dx = t.dy.view;
+    run(job, backend);
+    CHECK((values_of(t.x) == values_of(t.y)));
+    CHECK((values_of(t.dy) == values_of(t.dx)));
+  }
+}
+
+Traffic traffic_of(SoftmaxJob job, bool with_backward) {
+  if (!with_backward) job.g = {};
+  Traffic traffic;
+  run(job, Backend::emulated, &traffic);
+  return traffic;
+}
+
+TEST_CASE("emulated: softmax moves each element once") {
+  for (const int length : {1, 13, 214, 1234, 7234, 16384}) {
+    CAPTURE(length);
+    const int64_t elements = 3 * length;
+    const Traffic traffic = traffic_of(make_job({1, 1, 3, length}, Mask::bools), true);
+    CHECK(traffic.global_bytes_read == elements * (3 * sizeof(bf16) + 1));  // x, y, dy, the mask
+    CHECK(traffic.global_bytes_written == elements * 2 * sizeof(bf16));
+  }
+  CHECK(traffic_of(make_job({1, 1, 1, 32768}), false).global_bytes_read == 32768 * sizeof(bf16));
+}
+
+TEST_CASE("emulated: causal softmax does not read the hidden half") {
+  constexpr int64_t n = 201, visible = n * (n + 1) / 2, rest_of_chunk = 7;
+  const Traffic traffic = traffic_of(make_job({1, 1, n, n}, Mask::causal), true);
+  CHECK(traffic.global_bytes_read <= (visible + n * rest_of_chunk) * 3 * sizeof(bf16));
+}
+
+// ---- Values ----
+
+TEST_SOFTMAX("gives zeros and no gradient where all is hidden, whatever is there") {
+  for (const int length : {1, 19, 1234}) {
+    SoftmaxJob job = make_job({1, 1, 3, length, Dtype::fp16});
+    job.p.hidden = job.memory.array<uint8_t>({1, 1, 3, 1}, {0, 128, 0});
+    const cli::SoftmaxTensors t = tensors(job);
+    fill(rows_of(t.x, 1, 2), NAN);
+    fill(rows_of(t.x, 2, 3), -INFINITY);
+    fill(rows_of(t.dy, 1, 3), INFINITY);
+    run_and_check(job, backend);
+    CHECK((values_of(rows_of(t.y, 1, 3)) == std::vector<float>(2 * length, 0)));
+    CHECK((values_of(rows_of(t.dx, 1, 3)) == std::vector<float>(2 * length, 0)));
+  }
+}
+
+TEST_SOFTMAX("spreads a visible NaN over its row alone, and ignores a hidden one") {
+  for (const int length : {3, 214, 1234, 40001}) {
+    SoftmaxJob job = make_job({1, 1, 3, length}, Mask::causal);
+    const cli::SoftmaxTensors t = tensors(job);
+    t.x.set(0, 0, 0, length - 2, NAN);  // just above the diagonal
+    t.dy.set(0, 0, 0, length - 2, NAN);
+    t.x.set(0, 0, 1, length - 2, NAN);  // on it
+    run(job, backend);
+    CHECK(first_fault(job, {0, 0, 0}) == "");
+    CHECK(std::ranges::all_of(values_of(rows_of(t.y, 1, 2)), [](float y) { return y != y; }));
+    CHECK(first_fault(job, {0, 0, 2}) == "");
+  }
+}
+
+TEST_SOFTMAX("with any finite scale and scores") {
+  using Row = std::vector<float>;
+  constexpr float huge = 0x1p127F, hidden = -INFINITY;
+  for (const Dtype dtype : {Dtype::bf16, Dtype::fp32}) {
+    CHECK((softmax_of({huge, -huge, huge}, 2, dtype, backend) == Row{0.5, 0, 0.5}));
+    CHECK((softmax_of({huge, -huge, huge}, -huge, dtype, backend) == Row{0, 1, 0}));
+    CHECK((softmax_of({-huge, -huge}, 3, dtype, backend) == Row{0.5, 0.5}));
+    CHECK((softmax_of({huge, 3, -huge, 1}, 0, dtype, backend) == Row{0.25, 0.25, 0.25, 0.25}));
+    CHECK((softmax_of({hidden, -500, hidden, -500}, 1, dtype, backend) == Row{0, 0.5, 0, 0.5}));
+    // The scaled scores are 2 and -2, although the difference of the two x overflows.
+    CHECK(softmax_of({huge, -huge}, 0x1p-126F, dtype, backend)[1] ==
+          doctest::Approx(1 / (1 + std::exp(4))).epsilon(rounding_of(dtype)).scale(0));
+  }
+  for (const float scale : {0.F, -1.5F, 0.3F}) {
+    run_and_check({1, 2, 9, 77, Dtype::fp32, scale}, Mask::both, backend);
+    SoftmaxJob far_from_zero = make_job({1, 1, 2, 1234, Dtype::fp32, scale});
+    tensors(far_from_zero).x.fill_normal(0, 2, 1e6);
+    run_and_check(far_from_zero, backend);
+  }
+}
+
+// ---- The unfused route ----
+
+// C = A B over the last two axes, summed in float64 and rounded to C's dtype.
+void matmul(const Tensor& A, const Tensor& B, const Tensor& C) {
+  for_each_element(C, [&](int batch, int head, int i, int j) {
+    double sum = 0;
+    for (int k = 0; k < A.shape[3]; k++) sum += A.get(batch, head, i, k) * B.get(batch, head, k, j);
+    C.set(batch, head, i, j, float(sum));
+  });
+}
+
+Tensor transposed(Tensor x) {
+  std::swap(x.shape[2], x.shape[3]);
+  std::swap(x.view.row, x.view.column);
+  return x;
+}
+
+// Either route rounds a few times on the way, each time by at most u of the largest value.
+void expect_agreement(const Tensor& unfused, const Tensor& fused) {
+  constexpr int roundings = 8;
+  const std::vector<float> x = values_of(unfused), y = values_of(fused);
+  const float largest = std::max(std::ranges::max(y), -std::ranges::min(y));
+  const double limit = roundings * rounding_of(fused.dtype) * largest;
+  CHECK(std::ranges::equal(x, y, [&](float a, float b) { return std::fabs(a - b) <= limit; }));
+}
+
+TEST_SOFTMAX("between two matmuls agrees with flash attention, in both passes") {
+  for (const Case& c :
+       {Case{.heads = 12, .seq = 16, .dim = 128}, Case{.heads = 2, .seq = 128, .causal = true},
+        Case{.batch = 2, .seq = 45, .seq_k = 70, .hidden = Varies::by_key}}) {
+    Case workload = c;
+    workload.dtype = Dtype::fp16;
+    workload.scale = 0.3F;
+    workload.deviation = 0.5F;
+    CAPTURE(describe(workload));
+    Trial fused(workload);
+    REQUIRE(fused.run(backend));
+    const Tensors f = fused.tensors();
+
+    SoftmaxJob job = make_job({c.batch, c.heads, c.seq, c.seq_k, workload.dtype, workload.scale});
+    job.p.causal = c.causal;
+    if (const auto& bools = fused.p.hidden; bools.data) {
+      std::vector<uint8_t> padding;
+      for (int n = 0; n < c.batch * c.seq_k; n++) {
+        padding.push_back(*address<uint8_t>(bools, n / c.seq_k, 0, 0, n % c.seq_k));
+      }
+      job.p.hidden = job.memory.array({c.batch, 1, 1, c.seq_k}, padding);
+    }
+    const cli::SoftmaxTensors t = tensors(job);
+    matmul(f.q, transposed(f.k), t.x);
+    matmul(f.d_o, transposed(f.v), t.dy);
+    run(job, backend);
+
+    const Tensor result = job.memory.tensor(f.o.shape, workload.dtype);
+    matmul(t.y, f.v, result);
+    expect_agreement(result, f.o);
+    matmul(t.dx, f.k, result);
+    expect_agreement(result, f.dq);
+  }
+}
+
+}  // namespace
+}  // namespace flash::test
