@@ -39,8 +39,13 @@ def host_ms(function: Callable[[], Any], calls: int) -> float:
 
 
 def milliseconds(case: Case, function: Callable[[], Any]) -> float:
-    calls = {"cpu": 3, "overhead": 1000}.get(case.section)
-    return host_ms(function, calls) if calls else graph_ms(function)
+    if case.section != "overhead":
+        return host_ms(function, calls=3) if case.section == "cpu" else graph_ms(function)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # waking other threads would swamp what is being measured
+    ms = host_ms(function, calls=1000)
+    torch.set_num_threads(threads)
+    return ms
 
 
 def problem_of(case: Case) -> Attention | Softmax:

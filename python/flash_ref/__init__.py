@@ -94,7 +94,8 @@ def scaled_dot_product_attention(
     if dropout_p != 0:
         raise NotImplementedError("flash_ref has no dropout: pass dropout_p=0")
     q, k, v = _check.inputs(query, key, value)
-    if not (q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0] == v.shape[0]):
+    q_shape, k_shape = q.shape, k.shape
+    if not (len(q_shape) == len(k_shape) == v.dim() == 4 and q_shape[0] == k_shape[0]):
         rank = max(q.dim(), k.dim(), v.dim())
         axes, (q, k, v, *masks) = _check.one_batch_axis(q, k, v, attn_mask)
         mask = masks[0] if masks else None
@@ -102,8 +103,8 @@ def scaled_dot_product_attention(
             q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
         return flat.reshape((*axes, *flat.shape[1:])[-rank:])
-    if q.shape[1] == 1 < k.shape[1]:
-        q = q.expand(-1, k.shape[1], -1, -1)
+    if q_shape[1] == 1 < k_shape[1]:
+        q = q.expand(-1, k_shape[1], -1, -1)
     batch, heads, kv_heads, seq, seq_k = _check.sizes(q, k, v, heads_first=True)
     if kv_heads != heads and kv_heads != 1 and not enable_gqa:
         raise ValueError(f"query has {heads} heads and key has {kv_heads}: pass enable_gqa=True")

@@ -43,10 +43,15 @@ def operator(
 
         backward = staticmethod(derivative or refuse)
 
+    # Function.apply's own Python layer is there only for torch.func, so skip that too.
+    direct = super(torch.autograd.Function, Direct).apply  # type: ignore[misc]
+
     def call(*inputs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():  # jvp would silently give zeros
+            raise NotImplementedError("flash_ref does not support torch.func's transforms")
         if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or inputs[0].is_meta:
             return op(*inputs)
-        return Direct.apply(*inputs)
+        return direct(*inputs)
 
     return call
 
@@ -66,7 +71,9 @@ def _run_attention(tensors: list[Tensor], lse: Tensor, settings: tuple[Any, ...]
     ranges, bias, hidden, cu_q, cu_k, scale, causal, heads_first, deterministic, backend = settings
     q, k, v = tensors[:3]
     batch, heads, seq = lse.shape
-    kv_heads, seq_k = (k.shape[1], k.shape[2]) if heads_first else (k.shape[2], k.shape[1])
+    _, kv_heads, seq_k, dim = k.shape
+    if not heads_first:
+        kv_heads, seq_k = seq_k, kv_heads
     range_columns = 0 if ranges is None else ranges.shape[3]
     sequences = 0 if cu_q is None else cu_q.shape[0] - 1
     if cu_q is not None and cu_q.is_cpu:  # on a GPU, looking at the values would stall the stream
@@ -74,7 +81,7 @@ def _run_attention(tensors: list[Tensor], lse: Tensor, settings: tuple[Any, ...]
             if starts[0] != 0 or starts != sorted(starts) or starts[-1] > tokens:
                 raise ValueError(f"cu_seqlens must rise from 0 to at most the {tokens} tokens")
     fields = [len(tensors) > 4, causal, batch, heads, seq, seq_k]
-    fields += kv_heads, q.shape[3], v.shape[3], range_columns, sequences
+    fields += kv_heads, dim, v.shape[3], range_columns, sequences
     fields += deterministic, lse.data_ptr(), address(cu_q), address(cu_k)
     fields += *mask_view(ranges), *mask_view(bias), *mask_view(hidden)
     for tensor in tensors:
@@ -83,10 +90,11 @@ def _run_attention(tensors: list[Tensor], lse: Tensor, settings: tuple[Any, ...]
 
 
 def _allocate_o_lse(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    *_, heads_first, _, _ = settings
-    batch, seq, heads, _ = q.shape
-    shape = (batch, seq, heads) if heads_first else (batch, heads, seq)
-    return _empty_like(q), q.new_empty(shape, dtype=torch.float32)
+    batch, heads, seq, _ = q.shape
+    *_, heads_first, _deterministic, _backend = settings
+    if not heads_first:
+        heads, seq = seq, heads
+    return _empty_like(q), q.new_empty(batch, heads, seq, dtype=torch.float32)
 
 
 def _attention_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:

@@ -60,12 +60,14 @@ def test_autocast(device, randn, dtype):
         assert_close(out, function(x.to(dtype)), atol=0, rtol=0)
 
 
-def test_second_derivatives_raise(randn):
+def test_unsupported_derivatives_raise(randn):
     x = randn(1, 4, 2, 8).requires_grad_()
     for out in attention(x, x, x), masked_softmax(x):
         (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
         with pytest.raises(NotImplementedError, match="second derivatives"):
             gradient.sum().backward()
+    with pytest.raises(NotImplementedError, match="transforms"):
+        torch.func.jvp(masked_softmax, (x,), (x,))
 
 
 def test_a_new_thread_can_call(randn):
