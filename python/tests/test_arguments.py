@@ -38,6 +38,19 @@ def test_masks_broadcast_and_true_means_visible(randn, shape):
         assert_drop_in(q, k, v, attn_mask=mask.expand(2, 3, 9, 70))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half, torch.float32])
+def test_padding_hidden_by_the_lowest_finite_number(device, randn, dtype):
+    """As Transformers makes it. The padding's own rows see nothing, and must do no harm."""
+    q, k, v, d_o = inputs = [randn(1, 2, 200, 64, dtype=dtype) for _ in range(4)]
+    hidden = torch.ones(200, 200, dtype=torch.bool, device=device).triu(1)
+    hidden[:, :150], d_o[:, :, :150] = True, 0
+    bias = hidden.to(dtype) * torch.finfo(dtype).min
+    results = with_gradients(partial(scaled_dot_product_attention, attn_mask=bias), q, k, v, d_o)
+    assert results[0].isfinite().all()
+    results[0][:, :, :150] = 0
+    judge.check_attention(results, inputs, 1 / 8, lambda rows: judge.hiding(hidden[rows]))
+
+
 @pytest.mark.parametrize(
     ("q_axes", "kv_axes"),
     [
