@@ -46,8 +46,7 @@ INLINE void multiply_block(const Product& product, int i, int j) {
     }
     UNROLL for (int y = 0; y < height; ++y) {
       const float from_a = a[y * A.row_stride + k * A.column_stride];
-      UNROLL for (int x = 0; x < width; ++x)
-        sums[y][x] += from_a * from_b[x];
+      UNROLL for (int x = 0; x < width; ++x) sums[y][x] += from_a * from_b[x];
     }
   }
   UNROLL for (int y = 0; y < height; ++y) {

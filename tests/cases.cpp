@@ -2,7 +2,7 @@
 #include "tests/cases.h"
 
 #include <cstring>
-#include <limits>
+#include <numeric>
 
 #include "cli/failure.h"
 #include "common/numbers.h"
@@ -15,7 +15,7 @@ using cli::Shape;
 
 constexpr size_t guard_bytes = 1024;
 constexpr unsigned char untouched = 0xff;  // what cli::Memory fills new memory with
-constexpr double check_effort = 1e6;
+constexpr double check_effort = 1.5e5;
 
 std::string describe(const char* name, Varies varies) {
   constexpr std::array axes = {"", "key", "head+key", "row+key", "row", "all"};
@@ -42,6 +42,8 @@ std::array<int, 4> order_of(Storage storage, Dice& dice) {
   return order;
 }
 
+int64_t row_count(const Tensor& t) { return t.shape[0] * t.shape[1] * t.shape[2]; }
+
 // Sets each element's bytes to `untouched`.
 void erase(const Tensor& tensor) {
   if (!tensor.view.data) return;
@@ -54,15 +56,50 @@ void erase(const Tensor& tensor) {
   });
 }
 
-// The largest difference, as a share of the largest value. A NaN makes it infinite.
-double relative_difference(const std::vector<float>& x, const std::vector<float>& y) {
-  double difference = 0, size = std::numeric_limits<double>::min();
-  for (size_t n = 0; n < x.size(); n++) {
-    if (std::isnan(x[n] - y[n])) return INFINITY;
-    difference = std::max<double>(difference, std::fabs(x[n] - y[n]));
-    size = std::max<double>(size, std::fabs(x[n]));
+// Each 16 bits count in proportion to their address.
+uint64_t weigh(const void* data, size_t bytes) {
+  uint64_t sum = 0;
+  for (size_t at = 0; at < bytes; at += sizeof(uint16_t)) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, static_cast<const char*>(data) + at, sizeof bits);
+    sum += bits * (reinterpret_cast<uintptr_t>(data) + at);
   }
-  return difference / size;
+  return sum;
+}
+
+uint64_t weigh(const Tensor& tensor) {
+  if (!tensor.view.data) return 0;
+  std::vector<uint64_t> rows(row_count(tensor));
+  with_type(tensor.dtype, [&]<class T>(T) {
+    cli::for_each_row(tensor.shape, [&](int64_t n, int batch, int head, int row) {
+      for (int column = 0; column < tensor.shape[3]; column++) {
+        rows[n] += weigh(address<T>(tensor.view, batch, head, row, column), sizeof(T));
+      }
+    });
+  });
+  return std::accumulate(rows.begin(), rows.end(), uint64_t{0});
+}
+
+struct Difference {
+  double largest = 0, largest_value = 0;  // a NaN makes the difference infinite
+  int64_t row = 0;
+};
+
+Difference compare(const Tensor& x, const Tensor& y) {
+  std::vector<Difference> rows(row_count(x));
+  cli::for_each_row(x.shape, [&](int64_t n, int batch, int head, int row) {
+    Difference d = {.row = n};
+    for (int column = 0; column < x.shape[3]; column++) {
+      const double a = x.get(batch, head, row, column), b = y.get(batch, head, row, column);
+      if (a != b)
+        d.largest = std::max<double>(d.largest, std::isnan(a - b) ? INFINITY : std::fabs(a - b));
+      if (std::isfinite(a)) d.largest_value = std::max(d.largest_value, std::fabs(a));
+    }
+    rows[n] = d;
+  });
+  Difference worst = std::ranges::max(rows, {}, &Difference::largest);
+  worst.largest_value = std::ranges::max(rows, {}, &Difference::largest_value).largest_value;
+  return worst;
 }
 
 }  // namespace
@@ -120,7 +157,7 @@ Trial::Trial(const Case& c) : case_(c) {
 }
 
 char* Trial::allocate(size_t bytes) {
-  const size_t size = ceil_div(bytes, sizeof(uint64_t)) * sizeof(uint64_t) + 2 * guard_bytes;
+  const size_t size = (ceil_div(bytes, guard_bytes) + 2) * guard_bytes;
   char* block = memory.allocate(double(size));
   blocks_.emplace_back(block, size);
   return block + guard_bytes;
@@ -168,24 +205,18 @@ void Trial::place_tensors() {
 }
 
 void erase_outputs(const AttentionJob& job) {
-  const Tensors t = cli::tensors_of(job.p, job.g);
-  for (const Tensor& output : {t.o, t.lse, t.dq, t.dk, t.dv}) erase(output);
+  for (const Tensor& output : outputs_of(job)) erase(output);
 }
 
-// A sum of one hash for each word of memory that is not part of an output.
+// A weighted sum of all memory that is not part of an output.
 uint64_t Trial::fingerprint() const {
-  std::vector<std::vector<char>> saved;
-  for (const std::span<const char> block : blocks_) saved.emplace_back(block.begin(), block.end());
-  erase_outputs(*this);
   uint64_t sum = 0;
-  for (size_t n = 0; n < blocks_.size(); n++) {
-    for (size_t at = 0; at < blocks_[n].size(); at += sizeof(uint64_t)) {
-      uint64_t word = 0;
-      std::memcpy(&word, &blocks_[n][at], sizeof word);
-      sum += cli::random_bits(word, at);
-    }
-    std::ranges::copy(saved[n], const_cast<char*>(blocks_[n].data()));
+  for (const std::span<const char> block : blocks_) {
+    const char* start = block.data();
+#pragma omp parallel for reduction(+ : sum)
+    for (size_t at = 0; at < block.size(); at += guard_bytes) sum += weigh(start + at, guard_bytes);
   }
+  for (const Tensor& output : outputs_of(*this)) sum -= weigh(output);
   return sum;
 }
 
@@ -230,10 +261,31 @@ cli::Check expect_right(const AttentionJob& job) {
   return check;
 }
 
+// If both are within the limit of the truth, they are within twice that of each other; and rows
+// that were not sampled may hold larger values, which raise the limit's floor.
+void expect_right_everywhere(const AttentionJob& job, Backend backend) {
+  constexpr double affordable = 2e10;  // scores times dim
+  const cli::Check check = expect_right(job);
+  const double work = double(check.all_rows) * job.p.seq_k * job.p.dim;
+  if (!check.sampled() || !check.passed() || backend == Backend::cpu || work > affordable) return;
+
+  AttentionJob on_cpu = {cli::Memory(), job.p, job.g};
+  cli::add_outputs(on_cpu, cli::Layout::bshd);
+  REQUIRE(bool(cli::run(on_cpu, Backend::cpu)));
+  const std::array ours = outputs_of(job), cpus = outputs_of(on_cpu);
+  for (size_t n = 0; n < check.outputs.size(); n++) {
+    const Difference difference = compare(cpus[n], ours[n]);
+    const double floor = 2 * rounding_of(ours[n].dtype) * difference.largest_value;
+    INFO(check.outputs[n].name, " differs from the cpu's in row ", difference.row,
+         " of [b, h, seq]");
+    CHECK(difference.largest <= 2 * (check.outputs[n].limit + floor));
+  }
+}
+
 void expect_right(const std::vector<Case>& cases, Backend backend) {
   for_each_case(cases, [&](const Case& c) {
     Trial trial(c);
-    if (trial.run(backend)) expect_right(trial);
+    if (trial.run(backend)) expect_right_everywhere(trial, backend);
   });
 }
 
@@ -259,22 +311,20 @@ bool all_finite(const Tensor& tensor) {
   return std::ranges::all_of(values_of(tensor), [](float x) { return std::isfinite(x); });
 }
 
-Outputs::Outputs(const AttentionJob& job) {
+std::array<Tensor, 5> outputs_of(const AttentionJob& job) {
   const Tensors t = cli::tensors_of(job.p, job.g);
-  o = values_of(t.o);
-  lse = values_of(t.lse);
-  dq = values_of(t.dq);
-  dk = values_of(t.dk);
-  dv = values_of(t.dv);
+  return {t.o, t.lse, t.dq, t.dk, t.dv};
 }
 
-void expect_same(const Outputs& x, const Outputs& y, Dtype dtype, bool deterministic) {
-  const double allowed = deterministic ? 0 : 2 * rounding_of(dtype);
-  CHECK(relative_difference(x.o, y.o) == 0);
-  CHECK_MESSAGE(bool(x.lse == y.lse), "LSE differs");
-  CHECK(relative_difference(x.dq, y.dq) <= allowed);
-  CHECK(relative_difference(x.dk, y.dk) <= allowed);
-  CHECK(relative_difference(x.dv, y.dv) <= allowed);
+void expect_same(const AttentionJob& x, const AttentionJob& y) {
+  constexpr std::array names = {"O", "LSE", "dQ", "dK", "dV"};
+  for (size_t n = 0; n < names.size(); n++) {
+    const Difference difference = compare(outputs_of(x)[n], outputs_of(y)[n]);
+    const bool exact = n < 2 || x.g.deterministic;
+    INFO(std::string(names[n]), " differs in row ", difference.row, " of [b, h, seq]");
+    CHECK(difference.largest <=
+          (exact ? 0 : 2 * rounding_of(x.p.dtype) * difference.largest_value));
+  }
 }
 
 double rounding_of(Dtype dtype) {

@@ -133,6 +133,8 @@ void for_each_case(const std::vector<Case>& cases, Body body) {
 }
 
 cli::Check expect_right(const AttentionJob& job);  // after it has run, by the self-check
+// The self-check samples a large job. This compares all the rest with the cpu back end, if it can.
+void expect_right_everywhere(const AttentionJob& job, Backend backend);
 void expect_right(const std::vector<Case>& cases, Backend backend);
 
 // ---- Looking at tensors ----
@@ -152,13 +154,10 @@ Tensor rows_of(const Tensor& tensor, int begin, int end);
 std::vector<float> values_of(const Tensor& tensor);
 bool all_finite(const Tensor& tensor);
 
-// O, LSE, dQ, dK and dV, to compare one run with another.
-struct Outputs {
-  explicit Outputs(const AttentionJob& job);
-  std::vector<float> o, lse, dq, dk, dv;
-};
-// Bit for bit. Unless `deterministic`, gradients are summed in any order, and need only be close.
-void expect_same(const Outputs& x, const Outputs& y, Dtype dtype, bool deterministic);
+std::array<Tensor, 5> outputs_of(const AttentionJob& job);  // O, LSE, dQ, dK, dV
+// Exactly; but gradients that are not `deterministic` are summed in any order, so need only be
+// close.
+void expect_same(const AttentionJob& x, const AttentionJob& y);
 
 double rounding_of(Dtype dtype);  // the relative error that one rounding may cause
 

@@ -69,14 +69,19 @@ TEST_CASE("the small product is exact for any sizes, and filler never mixes in")
 #ifdef _OPENMP
 TEST_CASE("cpu: the same bits with any number of threads") {
   const int usual = omp_get_max_threads();
-  Trial trial(
-      {.heads = 2, .kv_heads = 1, .seq = 500, .seq_k = 1300, .dim = 16, .dtype = Dtype::fp32});
-  trial.run(Backend::cpu);
-  const Outputs expected(trial);
+  const Case c = {.heads = 2,
+                  .kv_heads = 1,
+                  .seq = 500,
+                  .seq_k = 1300,
+                  .dim = 16,
+                  .dtype = Dtype::fp32,
+                  .deterministic = true};
+  Trial expected(c), trial(c);
+  expected.run(Backend::cpu);
   for (const int threads : {1, 3, 7}) {
     omp_set_num_threads(threads);
     trial.run(Backend::cpu);
-    expect_same(expected, Outputs(trial), Dtype::fp32, true);
+    expect_same(expected, trial);
   }
   omp_set_num_threads(usual);
 }

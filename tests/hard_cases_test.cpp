@@ -223,16 +223,19 @@ TEST_ON_EVERY_BACKEND("a score too large for LSE spares the forward, and the che
 
 // Filler lanes hold a score of 0, which would swamp real ones of -128; and e^128 overflows.
 TEST_ON_EVERY_BACKEND("scores far from zero") {
-  for (const float score : {-1e6F, -128.F, 128.F, 1e6F}) {
-    with_ramp({.seq = 3, .seq_k = 33, .scale = score / 64}, [&](Trial& trial, const Tensors& t) {
-      fill(t.q, 1);
-      fill(t.k, 1);
-      if (!trial.run(backend)) return;
-      CHECK_ROWS(t.o, {17});
-      CHECK_ROWS(t.lse, {score + std::log(33)});
-      check_finite_gradients(t);
-      if (std::fabs(score) == 128 && t.dv.dtype != Dtype::fp32) CHECK_ROWS(t.dv, {3.0 / 33});
-    });
+  for (const float score : {-0x1p19F, -128.F, 128.F, 0x1p19F}) {
+    const float size = std::sqrt(std::fabs(score) / 128);
+    with_ramp({.seq = 3, .seq_k = 33, .scale = 2, .mean = std::copysign(size, score)},
+              [&](Trial& trial, const Tensors& t) {
+                fill(t.q, size);
+                fill(t.k, std::copysign(size, score));
+                if (!trial.run(backend)) return;
+                CHECK_ROWS(t.o, {17});
+                CHECK_ROWS(t.lse, {score + std::log(33)});
+                check_finite_gradients(t);
+                if (std::fabs(score) == 128 && t.dv.dtype != Dtype::fp32)
+                  CHECK_ROWS(t.dv, {3.0 / 33});
+              });
   }
 }
 
@@ -336,26 +339,26 @@ TEST_ON_EVERY_BACKEND("a mask's edge beside a ragged last tile") {
 }
 
 TEST_ON_EVERY_BACKEND("dO with strides of its own") {
-  Trial trial({.batch = 2, .heads = 2, .seq = 40, .causal = true});
-  const Tensor contiguous = trial.tensors().d_o;
-  Tensor strided = trial.memory.tensor(contiguous.shape, Dtype::bf16, cli::Layout::bhds);
-  bool suits_tma = false;
+  const Case c = {.batch = 2, .heads = 2, .seq = 40, .causal = true};
+  Trial plain(c), strided(c);
+  const Tensor contiguous = plain.tensors().d_o;
+  Tensor d_o = strided.memory.tensor(contiguous.shape, c.dtype, cli::Layout::bhds);
   SUBCASE("transposed") {}
-  SUBCASE("broadcast from a sum") { strided.view = {strided.view.data}; }
+  SUBCASE("broadcast from a sum") { d_o.view = {d_o.view.data}; }
   SUBCASE("with heads and rows swapped") {
-    strided = trial.memory.tensor(contiguous.shape, Dtype::bf16, cli::Layout::bhsd);
-    suits_tma = true;
+    d_o = strided.memory.tensor(contiguous.shape, c.dtype, cli::Layout::bhsd);
   }
-  for_each_element(strided, [&](auto... at) { strided.set(at..., contiguous.get(at...)); });
-  for_each_element(strided, [&](auto... at) { contiguous.set(at..., strided.get(at...)); });
-  REQUIRE(trial.run(backend));
-  const Outputs expected(trial);
+  for_each_element(d_o, [&](auto... at) { d_o.set(at..., contiguous.get(at...)); });
+  for_each_element(d_o, [&](auto... at) { contiguous.set(at..., d_o.get(at...)); });
+  strided.g.d_o = d_o.input();
 
-  trial.g.d_o = strided.input();
-  if (backend == Backend::hopper && !suits_tma) backend = plan(trial, Backend::automatic).backend;
-  REQUIRE(trial.run(backend));
-  expect_right(trial);
-  if (suits_tma || !cli::is_gpu(backend)) expect_same(expected, Outputs(trial), Dtype::bf16, false);
+  if (backend == Backend::hopper && d_o.view.column != 1) {
+    backend = plan(strided, Backend::automatic).backend;
+  }
+  plain.run(backend);
+  strided.run(backend);
+  expect_right(strided);
+  expect_same(plain, strided);
 }
 
 // One tensor at a time, since a kernel may check the alignment of some and trust the others.
@@ -391,13 +394,12 @@ TEST_ON_EVERY_BACKEND("K and V shared by every batch, through a stride of 0") {
 TEST_ON_EVERY_BACKEND("deterministic gradients have the same bits on every run") {
   Case c = {.heads = 4, .kv_heads = 2, .seq = 700, .causal = true, .deterministic = true};
   if (backend == Backend::emulated) c = {.seq = 20, .seq_k = 260, .dim = 16, .deterministic = true};
-  Trial trial(c);
-  if (!trial.run(backend)) return;
-  expect_right(trial);
-  const Outputs first(trial);
+  Trial first(c), again(c);
+  if (!first.run(backend)) return;
+  expect_right(first);
   for (int run = 1; run < 20; run++) {
-    trial.run(backend);
-    expect_same(first, Outputs(trial), c.dtype, true);
+    again.run(backend);
+    expect_same(first, again);
   }
 }
 

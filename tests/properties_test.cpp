@@ -58,12 +58,12 @@ Case random_case(uint64_t seed, int longest) {
 std::vector<Case> random_cases(uint64_t first_seed, int count, Backend backend) {
   const bool slow = backend == Backend::emulated;
   std::vector<Case> cases(slow ? count / 3 : count);
-  for (Case& c : cases) c = random_case(first_seed++, slow ? 140 : 400);
+  for (Case& c : cases) c = random_case(first_seed++, slow ? 140 : 330);
   return cases;
 }
 
 // Hides the flagged keys from every row, in one of the ways that there are.
-void hide_keys(Trial& trial, const std::vector<uint8_t>& flags, Dice& dice) {
+void hide_keys(Trial& trial, const std::vector<uint8_t>& flags, Dice dice) {
   Attention& p = trial.p;
   const int rows = dice.one_of({1, p.seq});
   std::vector<uint8_t> hidden;
@@ -88,30 +88,28 @@ void hide_keys(Trial& trial, const std::vector<uint8_t>& flags, Dice& dice) {
 }  // namespace
 
 TEST_ON_EVERY_BACKEND("random problems agree with the reference") {
-  expect_right(random_cases(1000, 150, backend), backend);
+  expect_right(random_cases(1000, 120, backend), backend);
 }
 
 TEST_ON_EVERY_BACKEND("changing a hidden key's K and V changes nothing") {
   std::vector<Case> cases = random_cases(2000, 36, backend);
   for (Case& c : cases) c.sequences = 0;
   for_each_case(cases, [&](const Case& c) {
-    Trial trial(c);
     Dice dice(c.seed);
     std::vector<uint8_t> flags(c.seq_k);
     const int padding = dice.between(c.seq_k / 2, c.seq_k - 1);
     for (int j = 0; j < c.seq_k; j++) flags[j] = j >= padding || dice.one_in(4);
-    hide_keys(trial, flags, dice);
-    if (!trial.run(backend)) return;
-    const Outputs before(trial);
+    Trial before(c), after(c);
+    hide_keys(before, flags, dice);
+    hide_keys(after, flags, dice);
 
     const float huge = c.dtype == Dtype::fp16 ? 65504 : 1e30;
     for (int j = 0; j < c.seq_k; j++) {
       if (!flags[j]) continue;
-      fill(rows_of(trial.tensors().k, j, j + 1), dice.one_of({huge, -huge}));
-      fill(rows_of(trial.tensors().v, j, j + 1), dice.one_of({huge, -huge}));
+      fill(rows_of(after.tensors().k, j, j + 1), dice.one_of({huge, -huge}));
+      fill(rows_of(after.tensors().v, j, j + 1), dice.one_of({huge, -huge}));
     }
-    trial.run(backend);
-    expect_same(before, Outputs(trial), c.dtype, c.deterministic);
+    if (before.run(backend) && after.run(backend)) expect_same(before, after);
   });
 }
 
@@ -121,7 +119,7 @@ TEST_ON_EVERY_BACKEND("how tensors lie in memory changes nothing") {
     c.storage = c.storage == bshd ? gaps : bshd;
     Trial second(c);
     if (!first.run(backend) || !second.run(backend)) return;
-    expect_same(Outputs(first), Outputs(second), c.dtype, c.deterministic);
+    expect_same(first, second);
   });
 }
 

@@ -138,7 +138,7 @@ void expect_right_at_full_size(const Case& c) {
     erase_outputs(job);
     const Status status = cli::run(job, backend);
     REQUIRE_MESSAGE(bool(status), status.message);
-    expect_right(job);
+    expect_right_everywhere(job, backend);
   }
 }
 
