@@ -213,7 +213,7 @@ uint64_t Trial::fingerprint() const {
   uint64_t sum = 0;
   for (const std::span<const char> block : blocks_) {
     const char* start = block.data();
-#pragma omp parallel for reduction(+ : sum)
+#pragma omp parallel for reduction(+ : sum) if (block.size() > 1 << 20)
     for (size_t at = 0; at < block.size(); at += guard_bytes) sum += weigh(start + at, guard_bytes);
   }
   for (const Tensor& output : outputs_of(*this)) sum -= weigh(output);
