@@ -36,12 +36,14 @@ struct Grid {
 #define TARGET gpu
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #else
 #define TARGET emulated
 #define DEVICE inline
 #define UNROLL
+#define ROLLED
 #include "emulator/cuda.h"
 #include "emulator/ptx.h"
 #endif

@@ -42,6 +42,9 @@ struct OnlineSoftmax {
     }
   }
 
+  // Whether the last tile raised m for any of the warp's rows. Late in a long row, few do.
+  DEVICE bool max_rose() const { return __any_sync(all_lanes, shrink[0] != 1 || shrink[1] != 1); }
+
   // O shrinks to match the last tile absorbed.
   template <int D>
   DEVICE void rescale(Fragment<D>& O) const {

@@ -74,6 +74,11 @@ DEVICE void wait_for_copies() {
 #endif
 }
 
+DEVICE void wait_for_all_copies() {
+  commit_copies();
+  wait_for_copies<0>();
+}
+
 // Four 8 × 8 matrices from shared memory, dealt out to the lanes as `mma` wants them.
 template <bool Transposed>
 DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {

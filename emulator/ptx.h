@@ -63,6 +63,11 @@ void wait_for_copies(Site site = {}) {
   if (!is_left_out(site)) land_copies(InFlight);
 }
 
+inline void wait_for_all_copies(Site site = {}) {
+  commit_copies();
+  wait_for_copies<0>(site);
+}
+
 // ldmatrix.x4: loads four 8 × 8 matrices of 16-bit elements. Lane 8 m + r gives the address of
 // row r of matrix m. Lane 4 r + c gets elements 2 c and 2 c + 1 of row r of each matrix, or of
 // column r if `Transposed`.
@@ -89,7 +94,7 @@ template <bool Transposed>
 }
 
 // mma.sync: C += A B, where C is 16 × 8 floats, A is 16 × K and B is K × 8. K is 16 for a 16-bit
-// T, and 8 for float. common/tile.cuh draws which lane holds what.
+// T, and 8 for float. common/tile_multiply.cuh draws which lane holds what.
 template <class T>
 [[gnu::noinline]] void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct {

@@ -1,0 +1,103 @@
+// FlashAttention's forward pass on the tensor cores: O = softmax(scale Q Kᵀ) V, and LSE.
+//
+//   ./flash --backend cuda --seq 8192 --causal       on any GPU from sm_75 on
+//   ./flash --backend emulated --seq 256 --causal    this same source, with no GPU
+//
+// A block takes Br rows of Q and walks along the keys, Bc at a time. Its warps share each tile of K
+// and V, but every warp has rows of its own, so the softmax needs no word between warps. S, P and O
+// never leave the registers: the seq × seq_k matrix exists only one tile at a time.
+//
+//                 ┌────┬────┬────┬────┐
+//                 │ K₀ │ K₁ │ K₂ │ K₃ │  →  through shared memory, each followed by its V
+//        ┌───┐    ├────┼────┼────┼────┤     ┌───┐
+//   warp │ Q │    │done│ S  │    │    │     │ O │
+//   warp │ Q │    │done│ S  │    │    │     │ O │
+//        └───┘    └────┴────┴────┴────┘     └───┘
+//
+// Loads hide behind arithmetic: V arrives during Q Kᵀ, and the next K during the softmax and P V.
+#include "common/online_softmax.cuh"
+#include "common/tile_launch.cuh"
+#include "common/tile_multiply.cuh"
+
+namespace flash::TARGET {
+namespace {
+
+// The tiles are as large as 255 registers a thread and a T4's 64 KB of shared memory allow.
+template <class T, int D>
+struct ForwardTiles {
+  static constexpr int M = sizeof(T) == 2 && D <= 128 ? 2 : 1;  // a warp has 16 M rows
+  static constexpr int step = rows_in<T, D>(sizeof(T) == 2 ? 16 << 10 : 8 << 10);
+
+  Tile<T, step, D> K, V;
+  Tile<T, 16 * M, D> own[max_warps];  // Q, and in the end O
+};
+
+template <class T, int D>
+__global__ void __launch_bounds__(max_warps* warp_size)
+    attend(const __grid_constant__ Mask mask, const __grid_constant__ Schedule schedule,
+           Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, Tensor<T> o) {
+  using Tiles = ForwardTiles<T, D>;
+  constexpr int M = Tiles::M, Bc = Tiles::step;
+  auto& [K, V, own] = shared_memory<Tiles>();
+  auto& Q = own[warp()];
+
+  const Job job = schedule.job(mask, blockIdx.x);
+  const int row = job.tile * mask.Br + warp() * 16 * M;
+  const Matrix<const T> keys = k.head(job.batch, job.kv_head);
+  const Matrix<const T> values = v.head(job.batch, job.kv_head);
+
+  Fragments<M, D> O = {};
+  OnlineSoftmax softmax[M];
+  UNROLL for (int m = 0; m < M; m++) softmax[m].scale = mask.scale;
+
+  VisibleTiles tiles(mask, schedule, job);
+  Step step = tiles.next();
+  if (step) {
+    load(Q, q.head(job.batch, job.head), row, this_warp());
+    load(K, keys, step.tile * Bc, whole_block());
+  }
+
+  while (step) {
+    wait_for_all_copies();
+    __syncthreads();  // K is here, and every warp is done with the last V
+    load(V, values, step.tile * Bc, whole_block());
+
+    Fragments<M, Bc> S = multiply_transposed(Q, K);  // S = Q Kᵀ
+    if (step.partial) {
+      UNROLL for (int m = 0; m < M; m++) mask.apply(S[m], job, row + 16 * m, step.tile * Bc);
+    }
+
+    wait_for_all_copies();
+    __syncthreads();  // V is here, and every warp is done with K
+    step = tiles.next();
+    if (step) load(K, keys, step.tile * Bc, whole_block());
+
+    UNROLL for (int m = 0; m < M; m++) {
+      softmax[m].absorb(S[m]);                              // the max and sum move on; S becomes P
+      if (softmax[m].max_rose()) softmax[m].rescale(O[m]);  // O shrinks to match
+    }
+    multiply_add(O, S, V);  // O += P V
+  }
+
+  const Attention& p = mask.p;
+  float* lse = p.lse + (int64_t{job.batch} * p.heads + job.head) * p.seq;
+  UNROLL for (int m = 0; m < M; m++) {
+    const int first = row + 16 * m;
+    softmax[m].finish(O[m], lse + first, p.seq - first);  // O /= sum,  LSE = max + log sum
+  }
+  store(o.head(job.batch, job.head), row, O, 1, Q);
+}
+
+}  // namespace
+
+void forward(const Attention& p, Call& call) {
+  with_tile_type(p, [&]<class T, int D>() {
+    const Tensor<const T> q = loadable<T>(p.q, p, p.heads, p.seq, call);
+    const Tensor<const T> k = loadable<T>(p.k, p, p.kv_heads, p.seq_k, call);
+    const Tensor<const T> v = loadable<T>(p.v, p, p.kv_heads, p.seq_k, call);
+    const Tensor<T> o = as_tensor<T>(p.o, p.seq, p.dim);
+    launch_jobs<ForwardTiles<T, D>>(attend<T, D>, Walk::along_keys, p, call, q, k, v, o);
+  });
+}
+
+}  // namespace flash::TARGET
