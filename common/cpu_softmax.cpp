@@ -32,13 +32,20 @@ struct Chunk {
   float x[chunk_size];
 };
 
-// x becomes scale x, or -inf where it is hidden. Returns the largest.
-float scale_and_hide(const Softmax& p, Span row, Chunk& chunk) {
+// scale x could overflow, and rounding it would blur the differences between large xs. So a score
+// is ±x / 2, which is exact and whose differences cannot overflow, and the scale comes after m is
+// gone.
+float weight(float score, float m, float scale) {
+  return simd_exp((score - m) * (scale == 0 ? 1 : std::fabs(scale)) * 2);
+}
+
+// x becomes its score, or -inf where it is hidden. Returns the largest.
+float find_scores(const Softmax& p, Span row, Chunk& chunk) {
   float* x = chunk.x;
-  const float scale = p.scale;
+  const float half = p.scale == 0 ? 0 : std::copysign(0.5F, p.scale);
   const int count = chunk.visible;
 #pragma omp simd
-  for (int j = 0; j < count; ++j) x[j] *= scale;
+  for (int j = 0; j < count; ++j) x[j] *= half;
   if (p.hidden.data) {
     const auto* hidden = address<uint8_t>(p.hidden, row.batch, row.head, row.begin, chunk.first);
 #pragma omp simd
@@ -50,33 +57,33 @@ float scale_and_hide(const Softmax& p, Span row, Chunk& chunk) {
   return largest;
 }
 
-// x becomes factor exp(x - m). Returns the sum.
-float exponentiate(Chunk& chunk, float m, float factor) {
+// Each score becomes its weight times `factor`. Returns the sum.
+float exponentiate(Chunk& chunk, float m, float scale, float factor) {
   float* x = chunk.x;
   const int count = chunk.visible;
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int j = 0; j < count; ++j) {
-    x[j] = factor * simd_exp(x[j] - m);
+    x[j] = factor * weight(x[j], m, scale);
     sum += x[j];
   }
   return sum;
 }
 
-// y = exp(scale x - m) / l, where m is the row's maximum and l its sum.
+// y = weight / l, where m is the row's largest score and l the sum of its weights.
 void forward_row(const Softmax& p, Span row) {
   float m = std::numeric_limits<float>::lowest();  // finite, so that -inf - m is never NaN
   double l = 0;
   for (int first = 0; first < p.seq_k; first += chunk_size) {
     Chunk chunk(p, p.x, row, first);
-    const float m_new = std::max(m, vectorised<scale_and_hide>(p, row, chunk));
-    l = l * simd_exp(m - m_new) + vectorised<exponentiate>(chunk, m_new, 1.F);
+    const float m_new = std::max(m, vectorised<find_scores>(p, row, chunk));
+    l = l * weight(m, m_new, p.scale) + vectorised<exponentiate>(chunk, m_new, p.scale, 1.F);
     m = m_new;
   }
   for (int first = 0; first < p.seq_k; first += chunk_size) {
     Chunk chunk(p, p.x, row, first);
-    vectorised<scale_and_hide>(p, row, chunk);
-    vectorised<exponentiate>(chunk, m, l == 0 ? 0.F : float(1 / l));
+    vectorised<find_scores>(p, row, chunk);
+    vectorised<exponentiate>(chunk, m, p.scale, l == 0 ? 0.F : float(1 / l));
     chunk.write(p, p.y, row, std::isnan(l) ? NAN : 0);  // one NaN spoils the whole row
   }
 }
