@@ -99,7 +99,7 @@ TEST_ON_EVERY_BACKEND("packed sequences") {
 
 TEST_ON_EVERY_BACKEND("scales, and inputs that are not centred") {
   std::vector<Case> cases;
-  for (const float scale : {0.F, -0.F, -0.125F, 1.F, -2.F, 1e-6F, 1e-30F, -1e-42F}) {
+  for (const float scale : {0.F, -0.F, -0.125F, 1.F, -2.F, 1e-6F, 1e-17F, 1e-30F, -1e-42F}) {
     cases.push_back({.seq = 40, .seq_k = 133, .causal = true, .scale = scale});
     cases.push_back({.seq = 70, .dim = 32, .dtype = fp32, .scale = scale, .range_columns = 4});
     cases.push_back({.seq = 33, .seq_k = 70, .scale = scale, .bias = by_key});
