@@ -31,48 +31,53 @@ constexpr int forward_chunks = 4, backward_chunks = 2;
 class RunningSoftmax {
  public:
   // scale · x could overflow, so a score is just ±x / 2, and any two have a finite difference.
-  // `weight` applies the rest of the scale, after m is subtracted.
+  // `exp_of` applies the rest of the scale, after m is subtracted.
   DEVICE explicit RunningSoftmax(float scale)
       : half_sign_(scale == 0 ? 0 : copysignf(0.5F, scale)), size_(scale == 0 ? 1 : fabsf(scale)) {}
 
   DEVICE float score(float x) const { return half_sign_ * x; }
 
+  // m and l move on. Returns the scores' weights, under the new m.
   template <size_t N>
-  DEVICE void absorb(const Floats<N>& s) {
-    float m_new = m_;
-    UNROLL for (size_t i = 0; i < N; ++i) m_new = fmaxf(m_new, s[i]);
-    raise_to(m_new);
-    UNROLL for (size_t i = 0; i < N; ++i) l_ += weight(s[i]);
+  DEVICE Floats<N> absorb(const Floats<N>& s) {
+    const float m_old = m_;
+    UNROLL for (size_t i = 0; i < N; ++i) m_ = fmaxf(m_, s[i]);
+    l_ *= exp_of(m_old - m_);
+    const Floats<N> w = weights(s);
+    UNROLL for (size_t i = 0; i < N; ++i) l_ += w[i];
+    return w;
   }
 
-  // From this thread's m and l to the whole row's.
-  DEVICE void merge(Teams teams) {
-    raise_to(team_max(m_, teams));
-    l_ = team_sum(l_, teams);
-  }
-
-  // A wholly hidden row has l = 0, and gets zeros. A NaN score makes l, and so its row, NaN.
   template <size_t N>
-  DEVICE Floats<N> normalise(Floats<N> s) const {
-    const float share = l_ == 0 ? 0 : 1 / l_;
-    UNROLL for (size_t i = 0; i < N; ++i) s[i] = weight(s[i]) * share;
+  DEVICE Floats<N> weights(Floats<N> s) const {
+    UNROLL for (size_t i = 0; i < N; ++i) s[i] = exp_of(s[i] - m_);
     return s;
   }
 
- private:
-  // exp(s - m), at the true scale. The GPU's own instruction is 2^x.
-  DEVICE float weight(float s) const { return fast_exp2((s - m_) * size_ * (2 * log2_e)); }
+  // Joins the team's threads. Returns the factor that turns this thread's weights into y.
+  // A wholly hidden row has l = 0, and gets zeros. A NaN score makes l, and so its row, NaN.
+  DEVICE float merge(Teams teams) const {
+    const float shrink = exp_of(m_ - team_max(m_, teams));
+    const float l = team_sum(l_ * shrink, teams);
+    return l == 0 ? 0 : shrink / l;
+  }
 
-  DEVICE void raise_to(float m_new) {
-    const float m_old = m_;
-    m_ = m_new;
-    l_ *= weight(m_old);
+ private:
+  // exp, at the true scale. The GPU's own instruction is 2^x.
+  DEVICE float exp_of(float difference) const {
+    return fast_exp2(difference * size_ * (2 * log2_e));
   }
 
   float half_sign_, size_;
   float m_ = -FLT_MAX;  // not -inf, because a hidden score minus that would be NaN
   float l_ = 0;
 };
+
+template <size_t N>
+DEVICE Floats<N> times(float factor, Floats<N> x) {
+  UNROLL for (size_t i = 0; i < N; ++i) x[i] *= factor;
+  return x;
+}
 
 template <class T, class AnyPart>
 DEVICE auto load_scores(const Softmax& p, const Row<T>& row, AnyPart part,
@@ -95,14 +100,14 @@ __global__ void __launch_bounds__(largest_team) softmax_forward(Softmax p, Teams
   for (int chunk = forward_chunks; row.has_chunk(chunk); ++chunk) {
     softmax.absorb(load_scores(p, row, Extra{chunk}, softmax));
   }
-  const auto s = load_scores(p, row, held, softmax);
-  softmax.absorb(s);
+  const auto weights = softmax.absorb(load_scores(p, row, held, softmax));
 
-  softmax.merge(teams);
+  const float factor = softmax.merge(teams);
 
-  row.store(p.y, held, softmax.normalise(s));
+  row.store(p.y, held, times(factor, weights));
   for (int chunk = forward_chunks; row.has_chunk(chunk); ++chunk) {
-    row.store(p.y, Extra{chunk}, softmax.normalise(load_scores(p, row, Extra{chunk}, softmax)));
+    const auto s = load_scores(p, row, Extra{chunk}, softmax);
+    row.store(p.y, Extra{chunk}, times(factor, softmax.weights(s)));
   }
 }
 
