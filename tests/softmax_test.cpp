@@ -393,9 +393,9 @@ TEST_SOFTMAX("between two matmuls agrees with flash attention, in both passes") 
     SoftmaxJob job = make_job({c.batch, c.heads, c.seq, c.seq_k, workload.dtype, workload.scale});
     job.p.causal = c.causal;
     if (const auto& bools = fused.p.hidden; bools.data) {
-      std::vector<uint8_t> padding;
+      std::vector<uint8_t> padding(c.batch * c.seq_k);
       for (int n = 0; n < c.batch * c.seq_k; n++) {
-        padding.push_back(*address<uint8_t>(bools, n / c.seq_k, 0, 0, n % c.seq_k));
+        padding[n] = *address<uint8_t>(bools, n / c.seq_k, 0, 0, n % c.seq_k);
       }
       job.p.hidden = job.memory.array({c.batch, 1, 1, c.seq_k}, padding);
     }

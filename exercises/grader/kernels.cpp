@@ -102,11 +102,12 @@ using Transpose = void (*)(const float*, float*, int, int);
 void try_transpose(Transpose kernel, int rows, int columns) {
   begin_trial(text("a tile of %d × %d", rows, columns));
   const Tile tile = tile_of(rows, columns, [&](int i, int j) { return i * columns + j; });
-  Global from(tile), to(unwritten(columns, rows));
+  const Tile right = transposed(tile);
+  Global from(tile), to(unwritten(right.rows, right.columns));
   const Traffic traffic = run(kernel, {1, warp_size, sizeof(float[warp_size][warp_size])},
                               "place() must stay below 32 × 32. There is no room to pad the rows.",
                               from.data(), to.data(), rows, columns);
-  to.expect("to", transposed(tile), "place() gives two elements the same word.");
+  to.expect("to", right, "place() gives two elements the same word.");
   expect_within("bank conflicts", traffic.bank_conflicts, 0,
                 "two elements of one column, or of one row, are still in the same bank.");
 }
