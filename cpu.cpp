@@ -24,7 +24,7 @@ struct OnlineSoftmax {
 };
 
 // Takes in a tile of scores: m and l move on, O shrinks to match, and S becomes P.
-void absorb(OnlineSoftmax& softmax, const Scores& S, const Matrix& O) {
+void absorb(OnlineSoftmax& softmax, Scores& S, Matrix& O) {
   float* m = softmax.m;
   float* l = softmax.l;
   const int rows = S.rows;
@@ -63,13 +63,13 @@ void absorb(OnlineSoftmax& softmax, const Scores& S, const Matrix& O) {
 // Algorithm 1, for one tile of rows.
 void forward_tile(const Attention& p, const TileMask& mask, Span rows) {
   const RowTile Q(p, p.q, rows, Stored::by_columns);
-  const RowTile O(rows.count, p.dim, Stored::by_rows);
+  RowTile O(rows.count, p.dim, Stored::by_rows);
   clear(O);
   OnlineSoftmax softmax;
 
   for (const Span keys : mask.visible_tiles(rows)) {
     const KeyTile K(p, p.k, keys), V(p, p.v, keys);
-    const Scores S(rows, keys);
+    Scores S(rows, keys);
     multiply(S, Q, K.transposed(), p.scale);  // S = scale Q Kᵀ
     mask.apply(S, rows, keys);
     vectorised<absorb>(softmax, S, O);  // S becomes P
@@ -90,7 +90,7 @@ void forward_tile(const Attention& p, const TileMask& mask, Span rows) {
   store(p.o, O, p.dtype, rows);
 }
 
-// What the backward pass keeps in the workspace. dQ and dK still lack their factor of `scale`.
+// What the backward pass keeps between tiles. dQ and dK still lack their factor of `scale`.
 struct Backward {
   TileMask mask;
   Sums dQ, dK, dV;
@@ -101,15 +101,17 @@ struct Backward {
 void find_delta(const Attention& p, const Gradients& g, float* delta, Span rows) {
   const RowTile O(p, as_input(p.o), rows), dO(p, g.d_o, rows);
   for (int i = 0; i < rows.count; ++i) {
+    const float* o = &O(i, 0);
+    const float* d_o = &dO(i, 0);
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int j = 0; j < p.dim; ++j) sum += (&dO(i, 0))[j] * (&O(i, 0))[j];
+    for (int j = 0; j < p.dim; ++j) sum += d_o[j] * o[j];
     delta[row_tiles(p).offset(rows) + i] = sum;
   }
 }
 
 // S becomes P = exp(S - lse), and dP becomes dS = P ∘ (dP - δ).
-void softmax_gradient(const Scores& S, const Scores& dP, const float* lse, const float* delta) {
+void softmax_gradient(Scores& S, Scores& dP, const float* lse, const float* delta) {
   const int rows = S.rows;
   float shift[tile_rows];
   std::transform(lse, lse + rows, shift, shift_for);
@@ -124,7 +126,8 @@ void softmax_gradient(const Scores& S, const Scores& dP, const float* lse, const
   }
 }
 
-// Algorithm 2, for one tile of rows and some tiles of keys.
+// Algorithm 2, for one tile of rows and some tiles of keys. Q and dO are loaded both ways round, as
+// the products need them (see matmul.h). That is dearer than K and V, so rows are the outer loop.
 void backward_tile(const Attention& p, const Gradients& g, const Backward& b, Span rows,
                    const TileMask::Visible& visible) {
   const RowTile Q(p, p.q, rows), Q_by_columns(p, p.q, rows, Stored::by_columns);
@@ -133,7 +136,7 @@ void backward_tile(const Attention& p, const Gradients& g, const Backward& b, Sp
 
   for (const Span keys : visible) {
     const KeyTile K(p, p.k, keys), V(p, p.v, keys);
-    const Scores P(rows, keys), dS(rows, keys);          // which first hold S and dP
+    Scores P(rows, keys), dS(rows, keys);                // which first hold S and dP
     multiply(P, Q_by_columns, K.transposed(), p.scale);  // S = scale Q Kᵀ, recomputed
     b.mask.apply(P, rows, keys);
     multiply(dS, dO_by_columns, V.transposed());  // dP = dO Vᵀ
@@ -145,18 +148,21 @@ void backward_tile(const Attention& p, const Gradients& g, const Backward& b, Sp
 }
 
 // A tile of scores adds to its rows' dQ and to its keys' dK and dV, so two threads must share
-// neither rows nor keys. We deal each kv head's row tiles into n hands, and its key tiles too:
+// neither rows nor keys. We deal each kv head's row tiles into n hands, like cards, and its key
+// tiles too. Pairs of hands then run in n rounds, and the pairs of one round share nothing:
 //
-//                 keys 0 1 2      Pairs of hands run in n rounds, numbered here. Those of one round
-//         rows 0       0 1 2      share nothing, so they need no lock. And n depends on the shape
-//              1       2 0 1      alone, so every sum is taken in the same order, and gives the
-//              same 2       1 2 0      bits, however many threads there are.
+//            key hand 0 1 2
+//         row hand 0  0 1 2       The round in which each pair runs.
+//                  1  2 0 1
+//                  2  1 2 0
+//
+// n depends on the shape alone, so every sum is taken in the same order, and gives the same bits,
+// however many threads there are.
 void backward_rounds(const Attention& p, const Gradients& g, const Backward& b) {
   constexpr int enough_jobs = 64;
   constexpr int smallest_hand = 4;  // of key tiles, which must repay loading Q and dO
   const int64_t groups = int64_t{p.batch} * p.kv_heads;  // of query heads that share their keys
   const int64_t group_tiles = int64_t{p.heads / p.kv_heads} * row_tiles(p).per_head();
-  if (groups == 0) return;
   const int n = int(std::min<int64_t>({ceil_div<int64_t>(enough_jobs, groups), group_tiles,
                                        ceil_div(key_tiles(p).per_head(), smallest_hand)}));
 

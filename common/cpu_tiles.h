@@ -42,7 +42,7 @@ inline Tiling row_tiles(const Attention& p) { return {p.batch, p.heads, p.seq, t
 inline Tiling key_tiles(const Attention& p) { return {p.batch, p.kv_heads, p.seq_k, tile_keys}; }
 
 // Copies between floats and a tensor's rows `span`, from column `first` on. Loads zero the filler.
-// What is stored must be stored by rows.
+// `store` takes only a matrix that is stored by rows.
 void load(const Matrix& to, const Input& from, Dtype dtype, Span span, int first = 0);
 void store(const Output& to, const Matrix& from, Dtype dtype, Span span, int first = 0);
 void clear(const Matrix& matrix);
@@ -62,7 +62,8 @@ constexpr int line_stride(int length) { return padded(length) | padded(1); }
 
 enum class Stored { by_rows, by_columns };
 
-// A matrix with room of its own, on the stack. Only as much of it is touched as the matrix needs.
+// A matrix with room of its own, on the stack. The backward pass has most, under 1 MB in all,
+// and touches only as much as its sizes need.
 template <int max_rows, int max_columns>
 struct Tile : Matrix {
   Tile(int height, int width, Stored order)

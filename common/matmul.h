@@ -12,8 +12,9 @@ constexpr int padded(int length) {
   return ceil_div(length, widest_vector) * widest_vector;
 }
 
-// A view of floats, stored by rows or by columns. Each stored line is followed by filler up to a
-// padded() length, which a product computes along with the rest and never mixes into it.
+// A view of floats, stored by rows or by columns. As with a span, a const view can still be written
+// through. Each stored line is followed by filler up to a padded() length, which a product computes
+// along with the rest and never mixes into it.
 struct Matrix {
   float* data;
   int rows, columns;
