@@ -44,7 +44,7 @@ def operator(
         backward = staticmethod(derivative or refuse)
 
     # Function.apply's own Python layer is there only for torch.func, so skip that too.
-    direct = super(torch.autograd.Function, Direct).apply  # type: ignore[misc]
+    direct = super(torch.autograd.Function, Direct).apply
 
     def call(*inputs: Any) -> Any:
         if torch._C._are_functorch_transforms_active():  # jvp would silently give zeros
