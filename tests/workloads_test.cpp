@@ -191,10 +191,11 @@ TEST_SUITE("full" * doctest::skip()) {
   // The smaller a shape, the more of its combinations we can afford.
   TEST_CASE("FlashMask's shapes") {
     std::vector<Case> cases;
+    int n = int(Pattern::share_question);  // so that the first shape's two cases have ranges
     for (const MaskShape shape : flashmask_shapes) {
       const int rows = shape.batch * shape.heads * shape.seq;
       const int count = rows < 10'000 ? 12 : rows < 50'000 ? 6 : rows < 500'000 ? 4 : 2;
-      for (int n = 0; n < count; n++) cases.push_back(flashmask_case(shape, int(cases.size())));
+      for (int i = 0; i < count; i++) cases.push_back(flashmask_case(shape, n++));
     }
     for_each_case(cases, expect_right_at_full_size);
   }
