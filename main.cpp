@@ -19,21 +19,20 @@ void require_pass(const Report& report) {
   if (!report.failure().empty()) throw Failure(Exit::check_failed, report.failure());
 }
 
-// A dry run comes first, so that what is invalid or too large is refused before it is allocated.
+// Refuses what is invalid or too large, before any of it is allocated.
 template <class AnyJob>
-AnyJob make_job(const Options& options, Form& form) {
-  AnyJob dry = {Memory(true)}, job = {Memory()};
-  load(dry, form, options);
-  admit(dry, options.show_mask ? Backend::cpu : options.backend);
-  load(job, form, options);
-  return job;
+void dry_run(const Options& options) {
+  AnyJob job = {Memory(true)};
+  load(job, options);
+  admit(job, options.show_mask ? Backend::cpu : options.backend);
 }
 
 template <class AnyJob>
 void run_once(const Options& options) {
-  Form form;
-  auto job = make_job<AnyJob>(options, form);
+  dry_run<AnyJob>(options);
   if (!options.out.empty()) prepare_output(options.out);
+  AnyJob job = {Memory()};
+  const Form form = load(job, options);
   const Plan chosen = plan(job, options.backend);
   Report report = describe(job, options.mask);
   report.results.push_back(measure(job, chosen, options.iters));
@@ -49,42 +48,48 @@ void run_once(const Options& options) {
   require_pass(report);
 }
 
+// Doubles the length, up to --seq. A rung drops out once it is slow, but if --seq was given, the
+// highest rung goes all the way.
 template <class AnyJob>
 void sweep(Options options) {
   constexpr int shortest = 128;
-  constexpr double effort = default_effort / 10;
-  // Without --seq, a rung drops out before it gets tedious.
-  const double patience_ms = options.seq ? INFINITY : 500;
+  constexpr double effort = default_effort / 10, slow_ms = 500;
+  const bool all_the_way = options.seq.has_value();
   const int longest = options.seq.value_or(options.op == Op::attention ? 16384 : 4096);
+  if (all_the_way) dry_run<AnyJob>(options);
   std::vector<Backend> rungs = {Backend::cpu, Backend::cuda, Backend::hopper};
   if (options.backend != Backend::automatic) rungs = {options.backend};
 
   std::vector<Report> reports;
-  for (int seq = shortest; !rungs.empty() && seq / 2 < longest; seq *= 2) {
-    options.seq = std::min(seq, longest);
-    Form form;
-    auto job = make_job<AnyJob>(options, form);
-    reports.push_back(describe(job, options.mask));
-    for (const Backend rung : std::exchange(rungs, {})) {
-      const Plan chosen = plan(job, rung);
-      if (!chosen.status) continue;
-      const Result& result =
-          reports.back().results.emplace_back(measure(job, chosen, options.iters, effort));
-      if (result.checked_ms < patience_ms) rungs.push_back(rung);
+  for (int seq = 0; !rungs.empty() && seq < longest;) {
+    options.seq = seq = std::min(std::max(2 * seq, shortest), longest);
+    dry_run<AnyJob>(options);
+    AnyJob job = {Memory()};
+    load(job, options);
+    Report& report = reports.emplace_back(describe(job, options.mask));
+    std::erase_if(rungs, [&](Backend rung) { return !plan(job, rung).status; });
+    for (const Backend rung : std::vector(rungs)) {
+      report.results.push_back(measure(job, plan(job, rung), options.iters, effort));
+      const bool stays = all_the_way && rung == rungs.back();
+      if (!stays && report.results.back().checked_ms > slow_ms) std::erase(rungs, rung);
     }
   }
   print(options.json ? sweep_json(reports) : sweep_text(reports));
   for (const Report& report : reports) require_pass(report);
 }
 
+void show_mask(const Options& options) {
+  dry_run<AttentionJob>(options);
+  AttentionJob job = {Memory()};
+  load(job, options);
+  print(mask_picture(job.p, options.json));
+}
+
 void obey(const Options& options) {
   const bool softmax = options.op == Op::softmax;
   if (options.help) return print(help_text());
   if (options.version) return print(concat("flash ", version, "\n"));
-  if (options.show_mask) {
-    Form form;
-    return print(mask_picture(make_job<AttentionJob>(options, form).p, options.json));
-  }
+  if (options.show_mask) return show_mask(options);
   if (options.sweep) return softmax ? sweep<SoftmaxJob>(options) : sweep<AttentionJob>(options);
   return softmax ? run_once<SoftmaxJob>(options) : run_once<AttentionJob>(options);
 }

@@ -70,7 +70,8 @@ float element(const View<T>& view, Dtype dtype, Position at, int column) {
   return (dtype == Dtype::bf16 ? bf16 : fp16)[static_cast<const uint16_t*>(view.data)[n]];
 }
 
-double dot(const auto& x, const auto& y) {
+template <class T>
+double dot(std::span<const T> x, std::span<const T> y) {
   double sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (size_t c = 0; c < x.size(); c++) sum += double(x[c]) * y[c];
@@ -137,9 +138,9 @@ RowSums softmax_in_place(Vector& scores, const Rounding& round) {
   return {.max = max, .log_sum = std::log(sum)};
 }
 
-double norm_of_product(std::span<const float> x, const Vector& y) {
+double norm_of_product(const auto& x, const auto& y) {
   double sum = 0;
-  for (size_t c = 0; c < x.size(); c++) sum += (x[c] * y[c]) * (x[c] * y[c]);
+  for (size_t c = 0; c < x.size(); c++) sum += std::pow(double(x[c]) * y[c], 2);
   return std::sqrt(sum);
 }
 
@@ -185,7 +186,7 @@ Row Group::attend(int64_t i, Precision precision) const {
   if (!backward_) return result;
 
   for (const int j : keys) dP.push_back(round(dot(d_o_[i], v_[j])));
-  result.sums.delta = dot(P, dP);
+  result.sums.delta = dot<double>(P, dP);
   result.sums.delta_spread = norm_of_product(d_o_[i], result.o);
   for (size_t n = 0; n < keys.size(); n++) {
     const double dS = round(P[n] * (dP[n] - result.sums.delta));
@@ -219,10 +220,10 @@ Key Group::key_gradients(int64_t j, std::span<const RowSums> rows, Precision pre
 
 RowSums Group::borrow_sums(int64_t i) const {
   const Position row = row_position(i);
-  Vector o(p_.dim);
+  std::vector<float> o(p_.dim);
   for (int c = 0; c < p_.dim; c++) o[c] = element(p_.o, p_.dtype, row, c);
   const double lse = p_.lse[(int64_t{row.batch} * p_.heads + row.head) * p_.seq + row.index];
-  return {lse, 0, dot(d_o_[i], o), norm_of_product(d_o_[i], o), true};
+  return {lse, 0, dot<float>(d_o_[i], o), norm_of_product(d_o_[i], o), true};
 }
 
 // y = softmax(scale x), and dx = scale y ∘ (dy - y · dy).
@@ -238,7 +239,7 @@ SoftmaxRow softmax(const Softmax& p, const SoftmaxGradients& g, Position row, Pr
 
   // A hidden key has no gradient, even if its dy is infinite.
   for (int j = 0; j < p.seq_k; j++) dy[j] = y[j] == 0 ? 0 : element(g.dy, p.dtype, row, j);
-  const double delta = dot(y, dy);
+  const double delta = dot<double>(y, dy);
   for (int j = 0; j < p.seq_k; j++) dx[j] = round(p.scale * y[j] * (dy[j] - delta));
   return {y, dx};
 }

@@ -15,8 +15,8 @@ struct Form {
 };
 
 // With a dry Memory, these read only the files' headers.
-void load(AttentionJob& job, Form& form, const Options& options);
-void load(SoftmaxJob& job, Form& form, const Options& options);
+Form load(AttentionJob& job, const Options& options);
+Form load(SoftmaxJob& job, const Options& options);
 
 // Makes the folder, so that a bad one is refused before the work is done.
 void prepare_output(const std::string& folder);

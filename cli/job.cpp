@@ -53,6 +53,7 @@ Plan plan_on_this_machine(const AnyJob& job, Backend backend) {
   const Gpu& gpu = find_gpu();
   Plan on_gpu = {{Status::no_device, gpu.description}};
   if (gpu.present) on_gpu = plan_passes(job, {.on_gpu = true, .backend = backend});
+  if (!gpu.present && is_gpu(backend)) on_gpu.status.message += "; use --backend cpu or emulated";
   if (on_gpu.status || is_gpu(backend)) return on_gpu;
   return {{}, Backend::cpu, on_gpu.status.message, on_cpu.workspace_bytes};
 }

@@ -371,14 +371,14 @@ void take_flags(Problem& p, const Options& o) {
 
 }  // namespace
 
-void load(AttentionJob& job, Form& form, const Options& o) {
+Form load(AttentionJob& job, const Options& o) {
   const Progress progress("preparing the inputs");
   Attention& p = job.p;
   take_flags(p, o);
   p.kv_heads = o.kv_heads.value_or(p.heads);
   p.dim = o.dim.value_or(default_dim);
   if (o.in.empty()) job = random_job(p, o.seed, in_memory(o.layout), std::move(job.memory));
-  form = o.in.empty() ? Form{o.layout} : load_files(job, o);
+  const Form form = o.in.empty() ? Form{o.layout} : load_files(job, o);
   job.g.deterministic = o.deterministic;
 
   if (patterns[size_t(o.mask)].columns > 0) {
@@ -390,14 +390,16 @@ void load(AttentionJob& job, Form& form, const Options& o) {
     p.bias = random_bias(job.memory, o.bias, scores_of(p), o.seed);
   }
   add_random_hidden(job, o);
+  return form;
 }
 
-void load(SoftmaxJob& job, Form& form, const Options& o) {
+Form load(SoftmaxJob& job, const Options& o) {
   const Progress progress("preparing the inputs");
   take_flags(job.p, o);
   if (o.in.empty()) job = random_job(job.p, o.seed, std::move(job.memory));
-  form = o.in.empty() ? Form{} : load_files(job, o);
+  const Form form = o.in.empty() ? Form{} : load_files(job, o);
   add_random_hidden(job, o);
+  return form;
 }
 
 }  // namespace flash::cli

@@ -141,7 +141,7 @@ Result measure(AnyJob& job, const Plan& plan, std::optional<int> runs, double ef
   };
   const double forward_ms = host_times(forward_pass, 1)[0];
   const double backward_ms = has_backward(job.g) ? host_times(backward_pass, 1)[0] : 0;
-  result.checked_ms = forward_ms + backward_ms;
+  result.checked_ms = s.launch.on_gpu ? 0 : forward_ms + backward_ms;
   if (s.launch.on_gpu) job.memory.download();
 
   progress.emplace("checking against float64");

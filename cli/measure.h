@@ -19,7 +19,7 @@ struct Result {
   Check check;
   Pass forward, backward, copy;  // softmax is timed beside a plain copy of x
   double bytes = 0;              // tensors and workspace
-  double checked_ms = 0;         // how long the host waited for the run that was checked
+  double checked_ms = 0;         // of the run that was checked, if that was on the host
 };
 
 // Plans a job, which may be dry, or throws if it is invalid or this machine cannot hold it.

@@ -185,6 +185,7 @@ void refuse_conflicts(const Options& o) {
   }
   if (o.show_mask && !o.out.empty()) refuse("--show-mask computes nothing: drop --out");
   if (o.op == Op::attention) return;
+  if (o.backend == Backend::hopper) refuse("softmax has no hopper back end: use --backend cuda");
   if (mask.columns > 0 || o.bias != RandomMask::none || o.show_mask) {
     refuse("softmax takes no pattern, --bias or --show-mask: use --causal, --hidden or hidden.npy");
   }

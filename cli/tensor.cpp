@@ -6,12 +6,14 @@
 #include <numbers>
 
 #include "cli/failure.h"
+#include "cli/host.h"
 #include "common/numbers.h"
 
 namespace flash::cli {
 namespace {
 
 constexpr size_t alignment = 256;
+constexpr double most_elements = 0x1p48;  // beyond any machine, and strides cannot overflow
 constexpr int normal_count = 1 << 16;
 
 // Normal numbers by the Box-Muller transform. Picking among them is ten times faster than it.
@@ -77,8 +79,10 @@ Output Memory::contiguous(Shape shape, int element_bytes, Layout layout) {
     const int axis = axes_of(layout)[n];
     strides[axis] = int64_t(count);
     count *= double(shape[axis]);
-    if (count > 0x1p53)
-      throw Failure(Exit::machine_error, "a tensor has over 2^53 elements; use a smaller problem");
+    if (count > most_elements)
+      throw Failure(Exit::machine_error, "not enough memory: one tensor needs over ",
+                    bytes_text(count * element_bytes), ", and the host has ",
+                    bytes_text(host_bytes_free()), " free; make it smaller");
   }
   return {allocate(count * element_bytes), strides[0], strides[1], strides[2], strides[3]};
 }

@@ -1,0 +1,194 @@
+// The judge on trial: the reference gives known values, and the check fails planted faults.
+#include "cli/check.h"
+
+#include <doctest/doctest.h>
+
+#include "cli/job.h"
+#include "cli/sample.h"
+#include "common/numbers.h"
+#include "reference.h"
+
+namespace flash::cli {
+namespace {
+
+using reference::Precision;
+
+constexpr std::array dtypes = {Dtype::bf16, Dtype::fp16, Dtype::fp32};
+constexpr double little_effort = 1;
+
+template <class Problem>
+auto solved(const Problem& shape) {
+  auto job = random_job(shape);
+  REQUIRE(run(job, Backend::cpu));
+  return job;
+}
+
+template <class Change>
+void change_all(const Tensor& t, Change change) {
+  for_each_row(t.shape, [&](int64_t, int b, int h, int i) {
+    for (int c = 0; c < t.shape[3]; c++) t.set(b, h, i, c, change(t.get(b, h, i, c)));
+  });
+}
+
+// The names of the outputs that fail, run together.
+template <class AnyJob>
+std::string failed(const AnyJob& job, double effort = default_effort) {
+  std::string names;
+  for (const Comparison& output : check_outputs(job.p, job.g, effort).outputs) {
+    if (!output.passed()) names += output.name;
+  }
+  return names;
+}
+
+constexpr std::array<std::pair<const char*, Tensor AttentionTensors::*>, 5> outputs = {{
+    {"O", &AttentionTensors::o},
+    {"LSE", &AttentionTensors::lse},
+    {"dQ", &AttentionTensors::dq},
+    {"dK", &AttentionTensors::dk},
+    {"dV", &AttentionTensors::dv},
+}};
+
+TEST_CASE("reference: a row worked by hand") {
+  // Scores of 0 and log 3 give P = [1/4, 3/4]. With V = [4, 8] and dO = 1, dS = [-3/4, 3/4].
+  const AttentionJob job =
+      random_job(Attention{.seq = 1, .seq_k = 2, .dim = 1, .scale = std::log(3.0F)});
+  const AttentionTensors t = tensors_of(job.p, job.g);
+  t.q.set(0, 0, 0, 0, 1);
+  t.d_o.set(0, 0, 0, 0, 1);
+  for (int j = 0; j < 2; j++) t.k.set(0, 0, j, 0, float(j));
+  for (int j = 0; j < 2; j++) t.v.set(0, 0, j, 0, float(4 + 4 * j));
+
+  const reference::Group group(job.p, job.g, 0, 0);
+  const reference::Row row = group.attend(0, Precision::exact);
+  const reference::Key key = group.key_gradients(0, {&row.sums, 1}, Precision::exact);
+  CHECK(row.o[0] == doctest::Approx(7));
+  CHECK(row.sums.max + row.sums.log_sum == doctest::Approx(std::log(4)));
+  CHECK(row.dq[0] == doctest::Approx(0.75 * std::log(3)));
+  CHECK(key.dk[0] == doctest::Approx(-0.75 * std::log(3)));
+  CHECK(key.dv[0] == doctest::Approx(0.25));
+}
+
+TEST_CASE("reference: its own 16-bit numbers agree with the kernels'") {
+  std::vector<uint16_t> all(1 << 16);
+  for (size_t n = 0; n < all.size(); n++) all[n] = uint16_t(n);
+  const auto same = [](float x, float y) { return x == y || (std::isnan(x) && std::isnan(y)); };
+  const reference::Matrix as_bf16({all.data(), 0, 0, 0, 1}, Dtype::bf16, {}, 1, 1, 1 << 16);
+  const reference::Matrix as_fp16({all.data(), 0, 0, 0, 1}, Dtype::fp16, {}, 1, 1, 1 << 16);
+  CHECK(
+      std::ranges::all_of(all, [&](uint16_t n) { return same(as_bf16[0][n], to_float(bf16{n})); }));
+  CHECK(
+      std::ranges::all_of(all, [&](uint16_t n) { return same(as_fp16[0][n], to_float(fp16{n})); }));
+}
+
+TEST_CASE("reference: plain precision rounds as the dtype does, subnormals included") {
+  for (const Dtype dtype : dtypes) {
+    const SoftmaxJob job = random_job(Softmax{.seq = 1, .seq_k = 500, .dtype = dtype, .scale = 4});
+    const reference::Vector exact = softmax(job.p, {}, {}, Precision::exact).y;
+    const reference::Vector plain = softmax(job.p, {}, {}, Precision::plain).y;
+    const auto rounded = [&](double x) {
+      return with_type(dtype, [&]<class T>(T) { return double(to_float(round_to<T>(float(x)))); });
+    };
+    CHECK(std::ranges::equal(exact, plain, {}, rounded));
+  }
+}
+
+TEST_CASE("check: a 5% error or one NaN fails the output that has it, sampled or not") {
+  for (const Dtype dtype : dtypes) {
+    for (const auto& [name, member] : outputs) {
+      INFO("dtype ", int(dtype), ", output ", std::string(name));
+      AttentionJob job = solved(
+          Attention{.batch = 3, .heads = 2, .seq = 70, .seq_k = 90, .dim = 16, .dtype = dtype});
+      const Tensor output = tensors_of(job.p, job.g).*member;
+      CHECK(failed(job) == "");
+      CHECK(failed(job, little_effort) == "");
+
+      const float right = output.get(1, 0, 37, 0);  // in a batch that the small sample leaves out
+      for (const float planted : {NAN, INFINITY}) {
+        output.set(1, 0, 37, 0, planted);
+        CHECK(failed(job) == name);
+        CHECK(failed(job, little_effort).starts_with(name));
+      }
+      output.set(1, 0, 37, 0, right);
+      change_all(output, [](float x) { return 1.05F * x; });
+      CHECK(failed(job) == name);
+      CHECK(failed(job, little_effort).starts_with(name));
+    }
+  }
+}
+
+TEST_CASE("check: a dropped tile fails every output") {
+  AttentionJob job = random_job(Attention{.seq = 256, .seq_k = 256, .dim = 32, .causal = true});
+  std::vector<int32_t> ranges;  // keys 64 to 127 are hidden from the last 64 rows
+  for (int j = 0; j < 256; j++) ranges.push_back(j / 64 == 1 ? 192 : 256);
+  job.p.ranges = job.memory.array({1, 1, 256, 1}, ranges);
+  job.p.range_columns = 1;
+  REQUIRE(run(job, Backend::cpu));
+  CHECK(failed(job) == "");
+  job.p.ranges = {};
+  CHECK(failed(job) == "OLSEdQdKdV");
+  CHECK(failed(job, little_effort).starts_with("OLSE"));
+}
+
+TEST_CASE("check: TF32's ten bits do not pass for fp32") {
+  const AttentionJob job =
+      solved(Attention{.seq = 32, .seq_k = 32, .dim = 64, .dtype = Dtype::fp32});
+  change_all(tensors_of(job.p, job.g).o, [](float x) { return to_float(round_to<fp16>(x)); });
+  CHECK(failed(job) == "O");
+}
+
+TEST_CASE("check: a NaN must be there when the inputs call for one") {
+  AttentionJob job = random_job(Attention{.seq = 2, .seq_k = 2, .dim = 8});
+  const AttentionTensors t = tensors_of(job.p, job.g);
+  t.q.set(0, 0, 0, 0, NAN);
+  REQUIRE(run(job, Backend::cpu));
+  CHECK(failed(job) == "");
+  t.o.set(0, 0, 0, 3, 0);
+  CHECK(check_outputs(job.p, job.g).failure().ends_with("row 0, column 3 is 0 but should be nan"));
+}
+
+TEST_CASE("check: it names the limit of one fp32 LSE, and only when that is the cause") {
+  AttentionJob job = random_job(Attention{.seq = 1, .seq_k = 2, .dim = 64});
+  const AttentionTensors t = tensors_of(job.p, job.g);
+  REQUIRE(run(job, Backend::cpu));
+  t.dv.set(0, 0, 0, 0, 100);
+  CHECK(failed(job) == "dV");
+  CHECK(check_outputs(job.p, job.g).cause.empty());
+
+  t.q.fill_normal(0, 0, 3008);
+  t.k.fill_normal(0, 0, 3008);
+  REQUIRE(run(job, Backend::cpu));
+  CHECK(check_outputs(job.p, job.g).failure().find("one fp32 LSE") != std::string::npos);
+}
+
+TEST_CASE("check: a sample has the ends and tile edges, and stays small") {
+  AttentionJob job = random_job(Attention{.batch = 2, .seq = 20'000, .seq_k = 30'000, .dim = 1});
+  for (const auto& [name, member] : outputs) (tensors_of(job.p, job.g).*member).fill_normal(0);
+  const std::vector<GroupSample> sample = choose_sample(job.p, job.g, default_effort);
+  REQUIRE(sample.size() == 2);
+  const std::vector<int64_t>&rows = sample[1].rows, &keys = sample[1].keys;
+  CHECK(rows.size() < 1000);
+  CHECK(rows.front() == 0);
+  CHECK(rows.back() == 19'999);
+  CHECK(keys.back() == 29'999);
+  CHECK(std::ranges::count_if(keys, [](int64_t j) { return j % 64 == 63; }) > 10);
+  CHECK(std::ranges::count_if(keys, [](int64_t j) { return j % 64 == 0; }) > 10);
+}
+
+TEST_CASE("check: softmax fails a 5% error and one NaN") {
+  for (const Dtype dtype : dtypes) {
+    for (const auto member : {&SoftmaxTensors::y, &SoftmaxTensors::dx}) {
+      SoftmaxJob job = solved(Softmax{.heads = 2, .seq = 20, .seq_k = 50, .dtype = dtype});
+      const Tensor output = tensors_of(job.p, job.g).*member;
+      const std::string name = member == &SoftmaxTensors::y ? "y" : "dx";
+      CHECK(failed(job) == "");
+      change_all(output, [](float x) { return 1.05F * x; });
+      CHECK(failed(job) == name);
+      REQUIRE(run(job, Backend::cpu));
+      output.set(0, 1, 7, 9, NAN);
+      CHECK(failed(job, little_effort) == name);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace flash::cli

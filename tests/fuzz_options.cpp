@@ -1,0 +1,47 @@
+// libFuzzer on the flags: any words are either refused, or give a job that can be planned.
+#include <cstdlib>
+
+#include "cli/files.h"
+
+using namespace flash::cli;
+
+namespace {
+
+template <class AnyJob>
+void weigh(const Options& options) {
+  AnyJob job = {Memory(true)};
+  load(job, options);
+  require(plan(job, options.backend).status);
+  if (job.p.seq < 1 || !std::isfinite(job.p.scale) || !(job.memory.bytes() > 0)) std::abort();
+}
+
+// A word that starts with a high byte stands for one of --help's, which spares the fuzzer guessing.
+std::vector<std::string_view> split(std::string_view text,
+                                    std::span<const std::string_view> known = {}) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    const std::string_view word = text.substr(0, text.find_first_of(known.empty() ? " ,\n" : " "));
+    text.remove_prefix(std::min(word.size() + 1, text.size()));
+    const bool coded = !known.empty() && word.size() == 2 && uint8_t(word[0]) >= 0xf0;
+    if (!word.empty())
+      words.push_back(coded ? known[(uint8_t(word[0]) * 256 + uint8_t(word[1])) % known.size()]
+                            : word);
+  }
+  return words;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static const std::string help = help_text();
+  static const std::vector<std::string_view> known = split(help);
+  const std::string input(data, data + size);
+  try {
+    Options options = parse_options(split(input, known));
+    options.in.clear();  // the fuzzer must not wander the file system
+    options.op == Op::softmax ? weigh<SoftmaxJob>(options) : weigh<AttentionJob>(options);
+  } catch (const Failure& failure) {
+    if (*failure.what() == '\0') std::abort();
+  }
+  return 0;
+}
