@@ -241,7 +241,7 @@ SoftmaxRow softmax(const Softmax& p, const SoftmaxGradients& g, Position row, Pr
   for (int j = 0; j < p.seq_k; j++) dy[j] = y[j] == 0 ? 0 : element(g.dy, p.dtype, row, j);
   const double delta = dot<double>(y, dy);
   for (int j = 0; j < p.seq_k; j++) dx[j] = round(p.scale * y[j] * (dy[j] - delta));
-  return {y, dx};
+  return {y, dx, norm_of_product(dy, y)};
 }
 
 }  // namespace flash::reference

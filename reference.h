@@ -74,6 +74,7 @@ class Group {
 
 struct SoftmaxRow {
   Vector y, dx;
+  double delta_spread = 0;  // ‖dy ∘ y‖₂, as in RowSums
 };
 SoftmaxRow softmax(const Softmax& p, const SoftmaxGradients& g, Position row, Precision precision);
 

@@ -6,6 +6,7 @@
 // δ = rowsum(dO ∘ O) from the rounded O, so δᵢ is off by about eᵢ = u ‖dOᵢ ∘ Oᵢ‖₂, where plain
 // attention's error cancels. As dS = P ∘ (dP - δ), that moves dQᵢ by scale eᵢ (PK)ᵢ, and dKⱼ by a
 // sum of independent errors whose size is scale √Σᵢ (Pᵢⱼ eᵢ Qᵢ)². We allow twice those.
+// Softmax takes δ = y · dy from the rounded y, which likewise moves dx by scale e y.
 #include "cli/check.h"
 
 #include <algorithm>
@@ -212,7 +213,8 @@ Check check_outputs(const Softmax& p, const SoftmaxGradients& g, double effort) 
     const reference::SoftmaxRow exact = softmax(p, g, at, Precision::exact);
     const reference::SoftmaxRow plain = softmax(p, g, at, Precision::plain);
     y.add(t.y, at, exact.y, plain.y);
-    if (has_backward(g)) dx.add(t.dx, at, exact.dx, plain.dx);
+    const double delta_effect = p.scale * exact.delta_spread * largest(exact.y);
+    if (has_backward(g)) dx.add(t.dx, at, exact.dx, plain.dx, delta_effect);
   });
   Check check = {{y.verdict("y", p.dtype)}, std::ssize(rows), int64_t{p.batch} * p.heads * p.seq};
   if (has_backward(g)) check.outputs.push_back(dx.verdict("dx", p.dtype));

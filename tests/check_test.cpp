@@ -174,6 +174,16 @@ TEST_CASE("check: a sample has the ends and tile edges, and stays small") {
   CHECK(std::ranges::count_if(keys, [](int64_t j) { return j % 64 == 0; }) > 10);
 }
 
+TEST_CASE("check: softmax passes short, peaked rows, where dy - y · dy cancels") {
+  for (int seed = 0; seed < 300; seed++) {
+    const Softmax shape = {
+        .seq = 1, .seq_k = 2 + seed % 4, .dtype = dtypes[seed % 3], .scale = 7.3F};
+    SoftmaxJob job = random_job(shape, seed);
+    REQUIRE(run(job, Backend::cpu));
+    CHECK(check_outputs(job.p, job.g).failure() == "");
+  }
+}
+
 TEST_CASE("check: softmax fails a 5% error and one NaN") {
   for (const Dtype dtype : dtypes) {
     for (const auto member : {&SoftmaxTensors::y, &SoftmaxTensors::dx}) {
