@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from . import chart, measure, tables
+from . import chart, tables
 from .cases import CASES, SECTIONS, Case
+from .measure import machine, measure, prepare, tidily
 from .results import load
 
 WORKERS = {"dense": 6, "softmax": 2}  # any other section has one
@@ -77,8 +78,8 @@ def main() -> int:
     names = {case: [name for name in SECTIONS[case.section] if name in chosen] for case in workers}
 
     print(f"Checking and compiling {len(workers)} cases", file=sys.stderr)
-    ready = {case: workers[case].submit(measure.prepare, case, names[case]) for case in workers}
-    run = workers[arguments.cases[0]].submit(measure.machine).result()
+    ready = {case: workers[case].submit(tidily, prepare, case, names[case]) for case in workers}
+    run = workers[arguments.cases[0]].submit(machine).result()
     run |= {"commit": arguments.commit or current_commit(), "rows": []}
     wait(ready.values())
 
@@ -87,7 +88,7 @@ def main() -> int:
         try:
             row["errors"] = ready[case].result()
             usable = [name for name in names[case] if name not in row["errors"]]
-            row |= worker.submit(measure.measure, case, usable).result()
+            row |= worker.submit(tidily, measure, case, usable).result()
         except Exception as error:  # one lost case must not cost the others
             row["errors"] = {"flash": repr(error)}
         times = {name: [round(ms, 4) for ms in passes] for name, passes in row["ms"].items()}

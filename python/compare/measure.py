@@ -59,11 +59,12 @@ def prepare(case: Case, names: Sequence[str]) -> dict[str, str]:
     problem, errors = problem_of(case), {}
     for name in names:
         try:
-            problem.check(name) if name.startswith("flash") else problem.passes(name).backward()
+            if name.startswith("flash"):
+                problem.check(name)
+            else:
+                problem.passes(name).backward()
         except (AssertionError, RuntimeError, ValueError) as error:
             errors[name] = str(error).partition("\n")[0]
-    del problem
-    torch.cuda.empty_cache()
     return errors
 
 
@@ -74,10 +75,16 @@ def measure(case: Case, names: Sequence[str]) -> dict[str, Any]:
         passes = problem.passes(name)
         forward, backward = (milliseconds(case, run) for run in (passes.forward, passes.backward))
         times[name] = [forward, backward - forward if passes.backward_runs_forward else backward]
-    work = problem.work()
+    return {"work": problem.work(), "ms": times}
+
+
+def tidily(job: Callable[..., Any], case: Case, names: Sequence[str]) -> Any:
+    """Runs a job, and leaves the GPU idle and its memory free for the other workers."""
+    result = job(case, names)
     if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # the next worker finds the GPU idle
-    return {"work": work, "ms": times}
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    return result
 
 
 def machine() -> dict[str, Any]:

@@ -51,7 +51,7 @@ def operator(
             raise NotImplementedError("flash_ref does not support torch.func's transforms")
         if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or inputs[0].is_meta:
             return op(*inputs)
-        return direct(*inputs)
+        return direct(*inputs) if derivative or torch.is_grad_enabled() else kernel(*inputs)
 
     return call
 
