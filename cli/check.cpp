@@ -10,6 +10,7 @@
 #include "cli/check.h"
 
 #include <algorithm>
+#include <cfloat>
 
 #include "cli/failure.h"
 #include "cli/host.h"
@@ -74,7 +75,7 @@ struct Tally {
     const auto& [error, got, expected, at, column] = worst;
     return {name, error, 2 * plain_error + 2 * unit_of(dtype) * (value + from_delta),
             concat("batch ", at.batch, ", head ", at.head, ", row ", at.index, ", column ", column,
-                   " is ", got, " but should be ", expected)};
+                   " is ", formatted("%.7g", got), " but should be ", formatted("%.7g", expected))};
   }
 };
 
@@ -118,25 +119,31 @@ class AttentionCheck {
 
   void conclude(Check& check) const {
     check.outputs = {o_.verdict("O", p_.dtype), lse_.verdict("LSE", Dtype::fp32)};
-    if (!has_backward(g_)) return;
     const bool forward_passed = check.passed();
-    check.outputs.push_back(dq_.verdict("dQ", p_.dtype));
-    check.outputs.push_back(dk_.verdict("dK", p_.dtype));
-    check.outputs.push_back(dv_.verdict("dV", p_.dtype));
-
-    // P = exp(S - LSE), so LSE's absolute error is P's relative error.
-    constexpr double fp32_spacing = 0x1p-23;
-    if (forward_passed && !check.passed() && lse_.value * fp32_spacing > unit_of(p_.dtype)) {
-      check.cause = concat("a known limit: scores reach ", lse_.value,
-                           ", where one fp32 LSE is too coarse for the backward to recover P; "
-                           "scale the inputs down, and hide keys with -inf");
+    if (has_backward(g_)) {
+      check.outputs.push_back(dq_.verdict("dQ", p_.dtype));
+      check.outputs.push_back(dk_.verdict("dK", p_.dtype));
+      check.outputs.push_back(dv_.verdict("dV", p_.dtype));
     }
+    if (!check.passed()) check.cause = known_limit(forward_passed);
   }
 
  private:
   struct Sums {
     std::vector<RowSums> exact, plain;
   };
+
+  // P = exp(S - LSE), so the gap between neighbouring floats near LSE is P's relative error.
+  std::string known_limit(bool forward_passed) const {
+    const double gap = lse_.value * FLT_EPSILON;
+    const bool overflows = lse_.value > FLT_MAX / 2;
+    const bool explains_o = o_.worst.error <= gap * o_.value;
+    if (gap <= unit_of(p_.dtype) || !(forward_passed || overflows || explains_o)) return "";
+    return concat("a known limit: scores reach ", lse_.value, ", where ",
+                  forward_passed ? "one fp32 LSE is too coarse for the backward to recover P"
+                                 : "fp32 is too coarse to hold S and LSE",
+                  "; scale the inputs down, and hide keys with -inf");
+  }
 
   void check_row(const Group& group, int64_t i, Sums& sums) {
     const reference::Row exact = group.attend(i, Precision::exact);
@@ -169,7 +176,7 @@ class AttentionCheck {
 
 // The sample itself, and a few numbers for every key on each thread that has a row.
 double working_bytes(double rows, int keys) {
-  constexpr double bytes_a_pick = 64, bytes_a_key = 64, most_picks = 1e6;
+  constexpr double bytes_a_pick = 128, bytes_a_key = 64, most_picks = 1e6;
   return std::min(rows + keys, most_picks) * bytes_a_pick +
          std::min<double>(rows, host_threads()) * keys * bytes_a_key;
 }

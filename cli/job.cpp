@@ -32,7 +32,7 @@ Plan plan_passes(const SoftmaxJob& job, const Launch& launch) {
 Plan plan_passes(const AttentionJob& job, Launch launch) {
   Plan first = plan_forward(job.p, launch);
   if (!first.status || !has_backward(job.g)) return first;
-  const Plan second = plan_backward(job.p, job.g, launch);
+  Plan second = plan_backward(job.p, job.g, launch);
   if (!second.status) return second;
 
   // Where the passes disagree, the lower rung can run both.
@@ -47,7 +47,7 @@ template <class AnyJob>
 Plan plan_on_this_machine(const AnyJob& job, Backend backend) {
   if (backend != Backend::automatic && !is_gpu(backend))
     return plan_passes(job, {.backend = backend});
-  const Plan on_cpu = plan_passes(job, {.backend = Backend::cpu});
+  Plan on_cpu = plan_passes(job, {.backend = Backend::cpu});
   if (!on_cpu.status) return on_cpu;
 
   const Gpu& gpu = find_gpu();

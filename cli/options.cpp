@@ -75,9 +75,8 @@ struct Value {
 
   uint64_t whole_number(uint64_t least, uint64_t most) const {
     uint64_t number = 0;
-    const char* last = text.data() + text.size();
-    const auto [end, error] = std::from_chars(text.data(), last, number);
-    const std::string suffix = canonical({end, last});
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    const std::string suffix = canonical(text.substr(end - text.data()));
     const uint64_t unit = suffix == "k" ? 1 << 10 : suffix == "m" ? 1 << 20 : 1;
     const bool well_formed = error == std::errc() && (suffix.empty() || unit > 1);
     if (well_formed && number <= most / unit && number * unit >= least) return number * unit;

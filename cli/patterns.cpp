@@ -126,7 +126,13 @@ void add_pattern(AttentionJob& job, Pattern pattern, const PatternSizes& sizes) 
 
 View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores, uint64_t seed) {
   constexpr float lowest_fp16 = -65504;
-  return random_mask<float>(memory, kind, scores, seed, lowest_fp16);
+  const View<const float> bias = random_mask<float>(memory, kind, scores, seed, lowest_fp16);
+  if (kind != RandomMask::dense || memory.dry()) return bias;
+  // A causal row that saw only -65504 would ruin plain attention, and so slacken every limit.
+  const Tensor tensor = Tensor::of(bias, scores, Dtype::fp32);
+  for_each_row(scores,
+               [&](int64_t, int batch, int head, int row) { tensor.set(batch, head, row, 0, 0); });
+  return bias;
 }
 
 View<const uint8_t> random_hidden(Memory& memory, RandomMask kind, Shape scores, uint64_t seed) {

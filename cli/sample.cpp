@@ -91,6 +91,7 @@ std::vector<GroupSample> choose_sample(const Attention& p, const Gradients& g, d
   for (const int64_t n : suspects({t.dk, t.dv})) groups[n / p.seq_k].keys.insert(n % p.seq_k);
 
   std::vector<GroupSample> sample;
+  sample.reserve(groups.size());
   for (const auto& [n, picks] : groups) {
     sample.push_back({int(n / p.kv_heads),
                       int(n % p.kv_heads),

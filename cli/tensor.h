@@ -22,7 +22,7 @@ inline std::array<int, 4> axes_of(Layout layout) {
 // Calls body(n, batch, head, row) for the n-th row of `shape`, on all cores.
 template <class Body>
 void for_each_row(Shape shape, Body body) {
-  constexpr int64_t worth_threads = 1 << 16;  // elements
+  [[maybe_unused]] constexpr int64_t worth_threads = 1 << 16;  // elements
   const int64_t heads = shape[1], rows = shape[2], count = shape[0] * heads * rows;
 #pragma omp parallel for if (count * shape[3] > worth_threads)
   for (int64_t n = 0; n < count; n++) {

@@ -118,8 +118,8 @@ TEST_CASE("check: a 5% error or one NaN fails the output that has it, sampled or
 
 TEST_CASE("check: a dropped tile fails every output") {
   AttentionJob job = random_job(Attention{.seq = 256, .seq_k = 256, .dim = 32, .causal = true});
-  std::vector<int32_t> ranges;  // keys 64 to 127 are hidden from the last 64 rows
-  for (int j = 0; j < 256; j++) ranges.push_back(j / 64 == 1 ? 192 : 256);
+  std::vector<int32_t> ranges(256);  // keys 64 to 127 are hidden from the last 64 rows
+  for (int j = 0; j < 256; j++) ranges[j] = j / 64 == 1 ? 192 : 256;
   job.p.ranges = job.memory.array({1, 1, 256, 1}, ranges);
   job.p.range_columns = 1;
   REQUIRE(run(job, Backend::cpu));
@@ -158,6 +158,12 @@ TEST_CASE("check: it names the limit of one fp32 LSE, and only when that is the 
   t.k.fill_normal(0, 0, 3008);
   REQUIRE(run(job, Backend::cpu));
   CHECK(check_outputs(job.p, job.g).failure().find("one fp32 LSE") != std::string::npos);
+  t.o.set(0, 0, 0, 0, NAN);
+  CHECK(check_outputs(job.p, job.g).cause.empty());
+
+  job.p.scale = 1e38F;
+  REQUIRE(run(job, Backend::cpu));
+  CHECK(check_outputs(job.p, job.g).cause.find("too coarse to hold S") != std::string::npos);
 }
 
 TEST_CASE("check: a sample has the ends and tile edges, and stays small") {

@@ -35,6 +35,7 @@ struct Run {
         concat("cd '", folder, "' && ", before, " && '",
                fs::absolute(program ? program : "flash").string(), "' >stdout 2>stderr ",
                files.empty() ? "" : concat("--iters 0 --in '", folder, "/in' --out out "), flags);
+    // NOLINTNEXTLINE(bugprone-command-processor): the tests need a shell, for ulimit and >
     const int result = std::system(command.c_str());
     status = WIFEXITED(result) ? WEXITSTATUS(result) : -1;
     std::getline(std::ifstream(folder + "/stdout"), out, '\0');
