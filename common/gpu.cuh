@@ -8,20 +8,22 @@ namespace flash {
 
 inline constexpr int warp_size = 32;
 inline constexpr unsigned all_lanes = 0xffffffff;
-inline constexpr uint32_t tf32_bits = 0xffffe000;  // the part of a float that a tensor core reads
 
 template <class T>
 inline constexpr int per_register = sizeof(uint32_t) / sizeof(T);
 
-// Element i of the Ts in a register. Of a float, a tensor core reads only 19 bits: that is TF32.
+// Element i of the Ts in a register.
 template <class T>
 HOST_DEVICE float operand_element(uint32_t bits, int i) {
   if constexpr (std::is_same_v<T, float>) {
-    return std::bit_cast<float>(bits & tf32_bits);
+    return std::bit_cast<float>(bits);
   } else {
     return to_float(T{uint16_t(bits >> 16 * i)});
   }
 }
+
+// The upper 19 bits of a float, which are all that a tensor core reads.
+HOST_DEVICE uint32_t to_tf32(uint32_t bits) { return bits & 0xffffe000; }
 
 struct Grid {
   int64_t blocks;

@@ -53,9 +53,11 @@ DEVICE uint32_t shared_address(const void* pointer) {
 // sm_75 has no async copies: there the copy is done on the spot, and there is nothing to wait for.
 DEVICE void copy_async(void* shared, const void* global, bool present = true) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(present ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(shared)),
+      "l"(global), "r"(int{present})
+      : "memory");
 #else
   *static_cast<uint4*>(shared) = present ? *static_cast<const uint4*>(global) : uint4{};
 #endif
@@ -95,14 +97,20 @@ DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
   }
 }
 
+#if __CUDA_ARCH__ >= 800
+inline constexpr bool mma_reads_tf32 = true;
+#else
+inline constexpr bool mma_reads_tf32 = false;
+#endif
+
 // What sm_75, whose tensor cores know only fp16, does for `mma`: each lane collects its two rows
 // of A and two columns of B from the lanes that hold them, and multiplies them out.
 template <class T>
-__device__ __noinline__ float4 mma_by_definition(uint4 a, uint2 b) {
+__device__ __noinline__ float4 mma_by_definition(float4 sum, uint4 a, uint2 b) {
   const int row_holders = int(threadIdx.x % warp_size / 4 * 4);
   const int column_holders = int(threadIdx.x % 4 * 8);
   const uint32_t a_registers[2][2] = {{a.x, a.y}, {a.z, a.w}}, b_registers[2] = {b.x, b.y};
-  float c[4] = {};
+  float c[4] = {sum.x, sum.y, sum.z, sum.w};
   UNROLL for (int k = 0; k < 8; ++k) {
     UNROLL for (int i = 0; i < 4; ++i) {
       const uint32_t x = __shfl_sync(all_lanes, a_registers[k / 4][i / 2], row_holders + k % 4);
@@ -138,11 +146,12 @@ DEVICE void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   } else {
-    const float4 product = mma_by_definition<T>({a[0], a[1], a[2], a[3]}, {b0, b1});
-    c[0] += product.x;
-    c[1] += product.y;
-    c[2] += product.z;
-    c[3] += product.w;
+    const float4 sum =
+        mma_by_definition<T>({c[0], c[1], c[2], c[3]}, {a[0], a[1], a[2], a[3]}, {b0, b1});
+    c[0] = sum.x;
+    c[1] = sum.y;
+    c[2] = sum.z;
+    c[3] = sum.w;
   }
 #endif
 }

@@ -53,21 +53,27 @@ DEVICE Team whole_block() { return {warp(), int(blockDim.x / warp_size)}; }
 DEVICE Team this_warp() { return {0, 1}; }
 
 // Starts to fill the tile from `first_row` on, with zeros beyond the matrix's last row and column.
-// A warp takes 8 rows at a time, and each 8 of its lanes copy 128 contiguous bytes.
+// The work is cut into four shares, each of four rows in every 16. Eight lanes copy 128 bytes of a
+// row. Within a share, a lane's swizzle never changes, so addresses cost next to nothing.
 template <class T, int Rows, int D>
 DEVICE void load(Tile<T, Rows, D>& tile, Matrix<const T> from, int first_row, Team team) {
   const int across = lane() % 8;
-  ROLLED for (int row = 8 * team.member; row < Rows; row += 8 * team.size) {
-    UNROLL for (int half = 0; half < 2; half++) {
-      const int down = 4 * half + lane() / 8, source_row = first_row + row + down;
-      const T* source = from.data + source_row * from.row_stride + across * per_chunk<T>;
-      UNROLL for (int chunk = 0; chunk < tile.chunks_per_row; chunk += 8) {
-        const bool present =
-            source_row < from.rows && (chunk + across) * per_chunk<T> < from.columns;
-        copy_async(tile.at(row, chunk, down, across), source + chunk * per_chunk<T>, present);
+  int share = team.member;
+  ROLLED do {
+    const int down = 4 * share + lane() / 8;
+    const T* source = from.data + (first_row + down) * from.row_stride + across * per_chunk<T>;
+    const int rows_left = from.rows - (first_row + down);
+    const int columns_left = from.columns - across * per_chunk<T>;
+    UNROLL for (int row = 0; row < Rows; row += 16) {
+      UNROLL for (int column = 0; column < D; column += 8 * per_chunk<T>) {
+        const bool present = row < rows_left && column < columns_left;
+        copy_async(tile.at(row, column / per_chunk<T>, down, across), source + column, present);
       }
+      source += 16 * from.row_stride;
     }
+    share += team.size;
   }
+  while (share < 4);
 }
 
 // A warp's results, as `M` fragments one above the other: 16 M rows × N columns.
@@ -88,36 +94,48 @@ DEVICE float diagonal(const Fragments<M, 16 * M>& X, int m, int half) {
   return quad_sum(mine);
 }
 
-// Rounds factor · X to T and writes it out from `first_row` on. A lane holds scattered pairs, so
-// the warp first lays them out in a tile of its own, and then writes whole chunks.
+// Rounds factor · X to T, into a tile.
 template <class T, int M, int D>
-DEVICE void store(Matrix<T> to, int first_row, const Fragments<M, D>& X, float factor,
-                  Tile<T, 16 * M, D>& staging) {
+DEVICE void round_into(Tile<T, 16 * M, D>& tile, const Fragments<M, D>& X, float factor) {
   UNROLL for (int m = 0; m < M; m++) {
     UNROLL for (int i = 0; i < X[m].size; i += 2) {
-      T* pair = staging.element(16 * m + 8 * half_of(i), i / 4 * 8, row_of(0), column_of(0));
-      const float x = factor * X[m][i], y = factor * X[m][i + 1];
+      T* pair = tile.element(16 * m + 8 * half_of(i), i / 4 * 8, row_of(0), column_of(0));
+      const float left = factor * X[m][i];
+      const float right = factor * X[m][i + 1];
       if constexpr (std::is_same_v<T, float>) {
-        store_shared(reinterpret_cast<float2*>(pair), {x, y});
+        store_shared(reinterpret_cast<float2*>(pair), {left, right});
       } else {
-        store_shared(reinterpret_cast<uint32_t*>(pair), pack<T>(x, y));
+        store_shared(reinterpret_cast<uint32_t*>(pair), pack<T>(left, right));
       }
     }
   }
-  __syncwarp();  // each lane now reads what others wrote
-  const int rows = std::min(16 * M, to.rows - first_row);
-  const int step = to.in_chunks ? per_chunk<T> : 1;
-  ROLLED for (int i = lane() * step; i < rows * D; i += warp_size * step) {
+}
+
+// Writes out the part of a warp's tile that lies inside the matrix, one `Piece` at a time.
+template <class Piece, class T, int Rows, int D>
+DEVICE void write_out(Matrix<T> to, int first_row, Tile<T, Rows, D>& tile) {
+  constexpr unsigned per_piece = sizeof(Piece) / sizeof(T);
+  const int elements = std::clamp(to.rows - first_row, 0, Rows) * D;
+  ROLLED for (unsigned i = lane() * per_piece; int(i) < elements; i += warp_size * per_piece) {
     const int row = i / D, column = i % D;
     if (column >= to.columns) continue;
-    const T* from = staging.element(0, 0, row, column);
+    const Piece piece = load_shared(reinterpret_cast<Piece*>(tile.element(0, 0, row, column)));
     T* target = to.data + (first_row + row) * to.row_stride + column * to.column_stride;
-    if (to.in_chunks) {
-      store_global(reinterpret_cast<Chunk*>(target),
-                   load_shared(reinterpret_cast<const Chunk*>(from)));
-    } else {
-      store_global(target, load_shared(from));
-    }
+    store_global(reinterpret_cast<Piece*>(target), piece);
+  }
+}
+
+// Writes factor · X from `first_row` on. A lane holds scattered pairs, but memory is best written
+// in long runs, so X passes through a tile that the warp has finished with.
+template <class T, int M, int D>
+DEVICE void store(Matrix<T> to, int first_row, const Fragments<M, D>& X, float factor,
+                  Tile<T, 16 * M, D>& spare) {
+  round_into(spare, X, factor);
+  __syncwarp();  // each lane now reads what others wrote
+  if (to.in_chunks) {
+    write_out<Chunk>(to, first_row, spare);
+  } else {
+    write_out<T>(to, first_row, spare);
   }
 }
 

@@ -22,7 +22,7 @@ using Operand = uint32_t[4];  // one A, or the Bs for 16 columns of the result
 
 // What the tensor cores leave unread of a float.
 DEVICE uint32_t low_part(uint32_t x) {
-  return std::bit_cast<uint32_t>(std::bit_cast<float>(x) - operand_element<float>(x, 0));
+  return std::bit_cast<uint32_t>(std::bit_cast<float>(x) - std::bit_cast<float>(to_tf32(x)));
 }
 
 // Tensor cores read a float as TF32, with 11 bits. Three products of high and low parts restore
@@ -44,7 +44,7 @@ DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], co
   UNROLL for (int m = 0; m < M; m++) {
     UNROLL for (int half = 0; half < 2; half++) {
       float* c = &C[m][column / 2 + 4 * half];
-      if constexpr (std::is_same_v<T, float>) {
+      if constexpr (std::is_same_v<T, float> && mma_reads_tf32) {
         mma_fp32(c, a[m], b[2 * half], b[2 * half + 1]);
       } else {
         mma<T>(c, a[m], b[2 * half], b[2 * half + 1]);
@@ -57,14 +57,18 @@ DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], co
 template <class T, int Rows, int N, int D>
 DEVICE Fragments<Rows / 16, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, N, D>& B) {
   Fragments<Rows / 16, N> C = {};
-  UNROLL for (int chunk = 0; chunk < A.chunks_per_row; chunk += 2) {
-    Operand a[Rows / 16], b;
-    UNROLL for (int m = 0; m < Rows / 16; m++) {
-      load_matrices<false>(a[m], A.at(16 * m, chunk, lane() % 16, lane() / 16));
-    }
-    UNROLL for (int n = 0; n < N; n += 16) {
-      load_matrices<false>(b, B.at(n, chunk, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2));
-      accumulate<T>(C, n, a, b);
+  constexpr int span =
+      std::min(Tile<T, N, D>::chunks_per_row, 16);  // unrolling further only slows the build
+  ROLLED for (int first = 0; first < A.chunks_per_row; first += span) {
+    UNROLL for (int i = 0; i < span; i += 2) {
+      Operand a[Rows / 16], b;
+      UNROLL for (int m = 0; m < Rows / 16; m++) {
+        load_matrices<false>(a[m], A.at(16 * m, i, lane() % 16, lane() / 16) + first);
+      }
+      UNROLL for (int n = 0; n < N; n += 16) {
+        load_matrices<false>(b, B.at(n, i, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) + first);
+        accumulate<T>(C, n, a, b);
+      }
     }
   }
   return C;

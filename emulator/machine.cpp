@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <memory>
 #include <new>
 #include <optional>
@@ -30,13 +31,14 @@ struct Copy {
 
 struct SharedAccess {
   int first_word, words;
+  Site site;
 };
 
 struct Thread {
   Fiber fiber;
   std::vector<Copy> copies;
   int closed_groups = 0;
-  std::vector<SharedAccess> accesses;  // since its warp last met
+  std::deque<SharedAccess> accesses;  // since its warp last met
 };
 
 struct alignas(copy_bytes) SharedChunk {
@@ -79,40 +81,45 @@ void report_divergence(const char* what, Site one, Site other) {
   sm->error = std::string(what) + ": some are at " + describe(one) + ", some at " + describe(other);
 }
 
-// Shared memory has 32 banks, each of which serves one word a pass. A warp's access is cut into
+// The first word that each lane wants in one instruction, if it takes part.
+using Request = std::array<std::optional<int>, warp_size>;
+
+// Shared memory has 32 banks, each of which serves one word a pass. A warp's request is cut into
 // parts of 32 words (8 lanes, if each wants 16 bytes); a part takes as many passes as the most
 // different words that it wants from any one bank.
-int count_conflicts(const Thread* lanes, size_t nth, int words_per_lane) {
+int count_conflicts(const Request& request, int words_per_lane) {
   const int lanes_per_part = banks / words_per_lane;
   int conflicts = 0;
   for (int first = 0; first < warp_size; first += lanes_per_part) {
-    std::array<int, warp_size> seen{};
+    const auto* part = &request[first];
     std::array<int, banks> passes{};
-    auto* seen_end = seen.data();
-    for (int lane = first; lane < first + lanes_per_part; ++lane) {
-      if (nth >= lanes[lane].accesses.size()) continue;
-      const int word = lanes[lane].accesses[nth].first_word;
-      if (std::find(seen.data(), seen_end, word) != seen_end) continue;  // a broadcast is free
-      *seen_end++ = word;
-      ++passes[word % banks];
+    for (int i = 0; i < lanes_per_part; ++i) {
+      const std::optional<int> word = part[i];
+      if (word && std::find(part, part + i, word) == part + i) ++passes[*word % banks];
     }
     conflicts += std::max(*std::max_element(passes.begin(), passes.end()) - 1, 0);
   }
   return conflicts;
 }
 
-// Each lane's nth access since the warp last met is taken to belong to one instruction.
+// The lanes ran one after another, so their accesses must be put back together into instructions:
+// the busiest lane's next access, and the next of each other lane if it is from the same line.
 void count_shared_accesses(Thread* lanes) {
-  for (size_t nth = 0;; ++nth) {
-    int words = 0;
+  const auto fewer = [](Thread& x, Thread& y) { return x.accesses.size() < y.accesses.size(); };
+  while (true) {
+    const Thread& busiest = *std::max_element(lanes, lanes + warp_size, fewer);
+    if (busiest.accesses.empty()) return;
+    const SharedAccess leader = busiest.accesses.front();
+    Request request;
     for (int lane = 0; lane < warp_size; ++lane) {
-      if (nth < lanes[lane].accesses.size()) words = lanes[lane].accesses[nth].words;
+      std::deque<SharedAccess>& accesses = lanes[lane].accesses;
+      if (accesses.empty() || accesses.front().site != leader.site) continue;
+      request[lane] = accesses.front().first_word;
+      accesses.pop_front();
     }
-    if (words == 0) break;
     ++sm->traffic.shared_accesses;
-    sm->traffic.bank_conflicts += count_conflicts(lanes, nth, words);
+    sm->traffic.bank_conflicts += count_conflicts(request, leader.words);
   }
-  for (int lane = 0; lane < warp_size; ++lane) lanes[lane].accesses.clear();
 }
 
 void thread_main() {
@@ -230,7 +237,7 @@ void fault(const char* cause) {
 
 char* shared_bytes() { return reinterpret_cast<char*>(sm->shared.data()); }
 
-void record(Access access, const void* address, size_t bytes) {
+void record(Access access, const void* address, size_t bytes, Site site) {
   const auto where = reinterpret_cast<uintptr_t>(address);
   if ((where & (bytes - 1)) != 0) fault("misaligned address");
   if (access == Access::global_read) sm->traffic.global_bytes_read += int64_t(bytes);
@@ -239,7 +246,8 @@ void record(Access access, const void* address, size_t bytes) {
   const size_t offset = where - reinterpret_cast<uintptr_t>(shared_bytes());
   if (offset >= sm->shared.size() * sizeof(SharedChunk)) fault("address outside shared memory");
   if (!sm->count_conflicts) return;
-  this_thread().accesses.push_back({int(offset / bank_bytes), int(ceil_div(bytes, bank_bytes))});
+  this_thread().accesses.push_back(
+      {int(offset / bank_bytes), int(ceil_div(bytes, bank_bytes)), site});
 }
 
 void queue_copy(void* shared, const void* global) {

@@ -56,7 +56,7 @@ char* shared_bytes();
 
 // Each checks an access as the hardware would, and counts it.
 enum class Access { global_read, global_write, shared };
-void record(Access access, const void* address, size_t bytes);
+void record(Access access, const void* address, size_t bytes, Site site);
 
 // The calling thread's queue of async copies. A null source gives zeros.
 void queue_copy(void* shared, const void* global);
