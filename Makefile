@@ -37,7 +37,7 @@ libraries := -pthread $(OPENMP) $(sanitizers)
 ifneq ($(NVCC),)
 installed_gpus := $(patsubst 90,90a,$(sort $(shell \
   nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')))
-cuda := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+cuda := $(abspath $(shell $(NVCC) --dryrun -c flash.cu 2>&1 | sed -n 's/^.\$$ TOP=//p'))
 hopper := $(if $(filter 90a,$(ARCH)),$(wildcard hopper/*.cu))
 cuda_flags := -DFLASH_CUDA $(if $(hopper),-DFLASH_HOPPER) -isystem $(cuda)/include
 flags += $(cuda_flags)
