@@ -210,8 +210,9 @@ Key Group::key_gradients(int64_t j, std::span<const RowSums> rows, Precision pre
     const double dS = round(P * (dP - sums.delta));
     add_multiple(result.dv, P, d_o_[i]);
     add_multiple(result.dk, p_.scale * dS, q_[i]);
-    if (precision == Precision::exact)
+    if (precision == Precision::exact) {
       add_squares(result.dk_variance, P * sums.delta_spread, q_[i]);
+    }
   }
   round.all(result.dk);
   round.all(result.dv);

@@ -56,8 +56,8 @@ struct Tally {
            double delta_effect = 0) {
     Tally row;
     for (int c = 0; c < std::ssize(exact); c++) {
-      const double got = output.get(at.batch, at.head, at.index, c),
-                   error = distance(got, exact[c]);
+      const double got = output.get(at.batch, at.head, at.index, c);
+      const double error = distance(got, exact[c]);
       if (error > row.worst.error) row.worst = {error, got, exact[c], at, c};
       raise_to(row.plain_error, plain[c] - exact[c]);
       raise_to(row.value, exact[c]);

@@ -45,8 +45,9 @@ Plan plan_passes(const AttentionJob& job, Launch launch) {
 
 template <class AnyJob>
 Plan plan_on_this_machine(const AnyJob& job, Backend backend) {
-  if (backend != Backend::automatic && !is_gpu(backend))
+  if (backend != Backend::automatic && !is_gpu(backend)) {
     return plan_passes(job, {.backend = backend});
+  }
   Plan on_cpu = plan_passes(job, {.backend = Backend::cpu});
   if (!on_cpu.status) return on_cpu;
 

@@ -1,9 +1,7 @@
 // Builds a job from the flags alone, with random inputs, or from the files in --in.
 // The library trusts the contents of ranges and cu_seqlens, so they are checked here.
-#include <filesystem>
-#include <set>
-
 #include "cli/files.h"
+#include "cli/folder.h"
 #include "cli/progress.h"
 #include "common/numbers.h"
 
@@ -11,148 +9,8 @@ namespace flash::cli {
 namespace {
 
 using std::optional;
-using Names = std::vector<std::string>;
 
 constexpr int default_heads = 8, default_seq = 1024, default_dim = 64;
-
-// ---- The folder ----
-
-class Folder {
- public:
-  // Refuses any .npy that is not `known`, for it is probably a misspelt one.
-  Folder(const std::string& path, const Names& known, const Names& outputs) : path_(path) {
-    std::error_code error;
-    const std::filesystem::directory_iterator entries(path, error);
-    const bool unreadable = error == std::errc::permission_denied;
-    if (error)
-      throw Failure(unreadable ? Exit::machine_error : Exit::bad_input, "--in ", path, ": ",
-                    error.message(), "; give a folder of .npy files");
-    for (const auto& entry : entries) names_.insert(entry.path().filename());
-
-    Names strays;
-    for (const std::string& name : names_) {
-      const bool npy = name.ends_with(".npy") || name.ends_with(".NPY");
-      if (name.starts_with('.') || std::ranges::count(known, name) > 0) continue;
-      if (name.ends_with(".npz") || std::ranges::count(outputs, name) > 0) {
-        unread_.push_back(name);
-      } else if (npy) {
-        strays.push_back(name);
-      }
-    }
-    if (strays.empty()) return;
-    refuse("--in ", path, ": ", join(strays), " would be ignored; move it away, or name it one of ",
-           join(known));
-  }
-
-  optional<NpyFile> find(const std::string& name) const {
-    if (!names_.contains(name)) return {};
-    return NpyFile(concat(path_, "/", name));
-  }
-  NpyFile need(const std::string& name) const {
-    if (!names_.contains(name)) {
-      refuse(path_, "/", name, " is missing: save it there with numpy.save",
-             unread_.empty() ? "" : "; " + unread_text());
-    }
-    return NpyFile(concat(path_, "/", name));
-  }
-  // Archives and our own earlier results do no harm, but should not pass in silence.
-  void mention_unread() const {
-    if (!unread_.empty()) std::fprintf(stderr, "flash: note: %s\n", unread_text().c_str());
-  }
-
- private:
-  std::string unread_text() const { return concat("--in does not read ", join(unread_)); }
-
-  std::string path_;
-  std::set<std::string> names_;
-  Names unread_;
-};
-
-// ---- Shapes ----
-
-[[noreturn]] void refuse_shape(const NpyFile& file, const std::string& wanted) {
-  file.refuse("its shape is ", dims_text(file.dims()), ", but must be ", wanted);
-}
-
-// The file's axes, after as many 1s as it takes to make four.
-Shape four_axes(const NpyFile& file, const std::string& wanted) {
-  if (file.rank() > 4) refuse_shape(file, wanted);
-  Shape shape = {1, 1, 1, 1};
-  std::ranges::copy(file.dims(), shape.end() - file.rank());
-  if (std::ranges::max(shape) > max_length) {
-    throw Failure(Exit::bad_input, file.name(), ": an axis of ", dims_text(file.dims()),
-                  " is over the limit of ", max_length);
-  }
-  return shape;
-}
-
-Shape broadcast_to(const NpyFile& file, Shape full) {
-  const std::string wanted = "one that broadcasts to " + dims_text({full.begin(), full.end()});
-  const Shape shape = four_axes(file, wanted);
-  for (int axis = 0; axis < 4; axis++) {
-    if (shape[axis] != 1 && shape[axis] != full[axis]) refuse_shape(file, wanted);
-  }
-  return shape;
-}
-
-Shape shape_in(const NpyFile& file, Form form) {
-  const Shape stored = four_axes(file, "4-D at most");
-  Shape shape = {};
-  for (int n = 0; n < 4; n++) shape[axes_of(form.layout)[n]] = stored[n];
-  return shape;
-}
-
-void require_dims(const NpyFile& file, const Dims& dims, const NpyFile& model) {
-  if (file.dims() != dims)
-    refuse_shape(file, concat(dims_text(dims), " to agree with ", model.name()));
-}
-
-// A flag may repeat what a file says, but not contradict it.
-int agreed(const NpyFile& file, int64_t size, optional<int> flag, const char* name) {
-  if (flag && flag != size) {
-    file.refuse("its shape ", dims_text(file.dims()), " means ", name, " ", size, ", not ", *flag,
-                "; drop the flag, or check --layout");
-  }
-  return int(size);
-}
-
-// ---- Values ----
-
-Dtype dtype_for(const Options& o, std::initializer_list<const NpyFile*> files) {
-  const auto is_half = [](const NpyFile* file) { return file->element_bytes() == 2; };
-  return o.dtype.value_or(std::ranges::all_of(files, is_half) ? Dtype::fp16 : Dtype::fp32);
-}
-
-// Kernels are fastest along contiguous rows, so bhds is transposed on its way in.
-Layout in_memory(Layout layout) { return layout == Layout::bhds ? Layout::bhsd : layout; }
-
-Input load_floats(Memory& memory, const NpyFile& file, Shape shape, Dtype dtype, Layout layout) {
-  if (!file.holds_floats()) file.refuse("it must hold floats: save it as float16, 32 or 64");
-  const Tensor tensor = memory.tensor(shape, dtype, in_memory(layout));
-  if (memory.dry()) return tensor.input();
-  with_type(dtype, [&]<class T>(T) {
-    T* data = static_cast<T*>(tensor.view.data);
-    file.read([&](int64_t n, double x) { data[n] = round_to<T>(float(x)); },
-              layout == Layout::bhds);
-  });
-  return tensor.input();
-}
-
-template <class T, class Convert>
-View<const T> load_array(Memory& memory, const NpyFile& file, Shape shape, Convert convert) {
-  const View<const T> view = memory.array<T>(shape);
-  T* data = const_cast<T*>(view.data);
-  if (!memory.dry()) file.read([&](int64_t n, double x) { data[n] = convert(x); });
-  return view;
-}
-
-View<const int32_t> load_indices(Memory& memory, const NpyFile& file, Shape shape) {
-  if (!file.holds_integers()) file.refuse("it must hold integers: save it as int32 or int64");
-  return load_array<int32_t>(memory, file, shape, [&](double x) {
-    if (x < 0) file.refuse("it holds ", int64_t(x), ", but no index may be negative");
-    return int32_t(std::min<double>(x, INT32_MAX));
-  });
-}
 
 // ---- Masks ----
 
@@ -160,8 +18,9 @@ View<const uint8_t> load_hidden(Memory& memory, const Folder& folder, Shape scor
   const optional<NpyFile> file = folder.find("hidden.npy");
   if (!file) return {};
   return load_array<uint8_t>(memory, *file, broadcast_to(*file, scores), [&](double x) {
-    if (x != 0 && x != 1)
+    if (x != 0 && x != 1) {
       file->refuse("it holds ", x, ", but must be bool or 0/1; an additive mask goes in bias.npy");
+    }
     return uint8_t(x);
   });
 }
@@ -169,8 +28,9 @@ View<const uint8_t> load_hidden(Memory& memory, const Folder& folder, Shape scor
 View<const float> load_bias(Memory& memory, const Folder& folder, Shape scores) {
   const optional<NpyFile> file = folder.find("bias.npy");
   if (!file) return {};
-  if (!file->holds_floats())
+  if (!file->holds_floats()) {
     file->refuse("it must hold floats; a bool or 0/1 mask goes in hidden.npy");
+  }
   return load_array<float>(memory, *file, broadcast_to(*file, scores),
                            [](double x) { return float(x); });
 }
@@ -195,8 +55,9 @@ const int32_t* load_starts(Memory& memory, const NpyFile& file, int tokens) {
   if (file.rank() != 1 || shape[3] < 2) refuse_shape(file, "[sequences + 1]");
   const std::span starts(load_indices(memory, file, shape).data, memory.dry() ? 0 : shape[3]);
   if (memory.dry()) return starts.data();
-  if (!std::ranges::is_sorted(starts))
+  if (!std::ranges::is_sorted(starts)) {
     file.refuse("it falls, but must be a running total of lengths");
+  }
   if (starts.front() != 0 || starts.back() != tokens) {
     file.refuse("it runs from ", starts.front(), " to ", starts.back(), ", but must run from 0 to ",
                 tokens, ", the number of tokens");
@@ -220,6 +81,27 @@ void add_random_hidden(AnyJob& job, const Options& o) {
 
 // ---- Q, K, V and dO ----
 
+Shape shape_in(const NpyFile& file, Form form) {
+  const Shape stored = four_axes(file, "4-D at most");
+  Shape shape = {};
+  for (int n = 0; n < 4; n++) shape[axes_of(form.layout)[n]] = stored[n];
+  return shape;
+}
+
+// A flag may repeat what a file says, but not contradict it.
+int agreed(const NpyFile& file, int64_t size, optional<int> flag, const char* name) {
+  if (flag && flag != size) {
+    file.refuse("its shape ", dims_text(file.dims()), " means ", name, " ", size, ", not ", *flag,
+                "; drop the flag, or check --layout");
+  }
+  return int(size);
+}
+
+Dtype dtype_for(const Options& o, std::initializer_list<const NpyFile*> files) {
+  const auto is_half = [](const NpyFile* file) { return file->element_bytes() == 2; };
+  return o.dtype.value_or(std::ranges::all_of(files, is_half) ? Dtype::fp16 : Dtype::fp32);
+}
+
 void set_sizes(Attention& p, const Options& o, const NpyFile& q, Shape rows, const NpyFile& k,
                Shape keys) {
   p.batch = agreed(q, rows[0], o.batch, "--batch");
@@ -228,8 +110,9 @@ void set_sizes(Attention& p, const Options& o, const NpyFile& q, Shape rows, con
   p.dim = agreed(q, rows[3], o.dim, "--dim");
   p.kv_heads = agreed(k, keys[1], o.kv_heads, "--kv-heads");
   p.seq_k = agreed(k, keys[2], o.seq_k, "--seq-k");
-  if (p.dim > max_dim)
+  if (p.dim > max_dim) {
     refuse_shape(q, concat("of head size ", max_dim, " at most; check --layout"));
+  }
   if (keys[0] != p.batch || keys[3] != p.dim || p.heads % p.kv_heads != 0) {
     refuse_shape(
         k, concat("like ", q.name(), "'s ", dims_text(q.dims()),
@@ -278,8 +161,9 @@ Shape shape_within(const NpyFile& qkv, const Options& o, bool packed) {
   Dims d = qkv.dims();
   if (packed) d.insert(d.begin(), 1);
   if (d.size() == 3) {
-    if (!o.heads)
+    if (!o.heads) {
       qkv.refuse("give --heads, so that its last axis can be split into [3, heads, dim]");
+    }
     const int64_t parts = int64_t{3} * *o.heads;
     if (d[2] % parts == 0) d = {d[0], d[1], 3, *o.heads, d[2] / parts};
   }
@@ -308,8 +192,9 @@ Form load_joined(AttentionJob& job, const Folder& folder, const Options& o, bool
 
   const Form form = {Layout::bshd, packed ? 3 : 4};
   if (const optional<NpyFile> d_o = folder.find("do.npy")) {
-    if (d_o->dims() != Dims{p.batch, p.seq, rows[1] * p.dim})
+    if (d_o->dims() != Dims{p.batch, p.seq, rows[1] * p.dim}) {
       require_dims(*d_o, form.dims(rows), qkv);
+    }
     g.d_o = load_floats(memory, *d_o, rows, p.dtype, form.layout);
   }
   return form;
@@ -357,6 +242,8 @@ Form load_files(SoftmaxJob& job, const Options& o) {
   if (!memory.dry()) folder.mention_unread();
   return {Layout::bhsd, x.rank()};
 }
+
+// ---- The flags ----
 
 template <class Problem>
 void take_flags(Problem& p, const Options& o) {

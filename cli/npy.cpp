@@ -126,8 +126,9 @@ NpyFile::NpyFile(std::string name, File file) : name_(std::move(name)), file_(st
   const auto present = double(file_bytes - data_start_);
   if (std::ranges::count(dims_, 0) > 0) refuse("it is empty: its shape is ", dims_text(dims_));
   if (bytes != present) {
-    refuse(bytes > present ? "it is cut short" : "it is too long", ": shape ", dims_text(dims_),
-           " needs ", bytes_text(bytes), ", and it has ", bytes_text(present), "; save it again");
+    refuse(bytes > present ? "it is cut short by " : "it is too long by ",
+           bytes_text(std::fabs(bytes - present)), ": shape ", dims_text(dims_), " needs ",
+           bytes_text(bytes), ", and it has ", bytes_text(present), "; save it again");
   }
   count_ = int64_t(bytes) / element_bytes_;
 }

@@ -12,8 +12,9 @@ namespace flash::cli {
 class Progress {
  public:
   explicit Progress(const std::string& step) {
-    if (isatty(STDERR_FILENO))
+    if (isatty(STDERR_FILENO)) {
       ticker_ = std::async(std::launch::async, tick, step, done_.get_future());
+    }
   }
   ~Progress() { done_.set_value(); }
 

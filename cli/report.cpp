@@ -53,8 +53,9 @@ std::string heading(const Report& report, bool with_lengths) {
 std::string check_text(const Check& check) {
   std::string extent = "every element";
   if (check.sampled()) extent = concat("sampled: ", check.rows, " of ", check.all_rows, " rows");
-  if (check.sampled() && check.keys > 0)
+  if (check.sampled() && check.keys > 0) {
     extent += concat(", ", check.keys, " of ", check.all_keys, " keys");
+  }
   std::string text = line("check", {"error", "limit", concat("against float64, ", extent)});
   for (const Comparison& output : check.outputs) {
     text +=
@@ -121,8 +122,9 @@ std::string sweep_line(const std::string& seq, const std::vector<std::string>& c
 
 std::string Report::failure() const {
   for (const Result& r : results) {
-    if (!r.check.passed())
+    if (!r.check.passed()) {
       return concat(name_of(r.plan.backend), " failed the check: ", r.check.failure());
+    }
   }
   return "";
 }

@@ -79,10 +79,11 @@ Output Memory::contiguous(Shape shape, int element_bytes, Layout layout) {
     const int axis = axes_of(layout)[n];
     strides[axis] = int64_t(count);
     count *= double(shape[axis]);
-    if (count > most_elements)
+    if (count > most_elements) {
       throw Failure(Exit::machine_error, "not enough memory: one tensor needs over ",
                     bytes_text(count * element_bytes), ", and the host has ",
                     bytes_text(host_bytes_free()), " free; make it smaller");
+    }
   }
   return {allocate(count * element_bytes), strides[0], strides[1], strides[2], strides[3]};
 }

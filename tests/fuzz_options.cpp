@@ -23,9 +23,10 @@ std::vector<std::string_view> split(std::string_view text,
     const std::string_view word = text.substr(0, text.find_first_of(known.empty() ? " ,\n" : " "));
     text.remove_prefix(std::min(word.size() + 1, text.size()));
     const bool coded = !known.empty() && word.size() == 2 && uint8_t(word[0]) >= 0xf0;
-    if (!word.empty())
+    if (!word.empty()) {
       words.push_back(coded ? known[(uint8_t(word[0]) * 256 + uint8_t(word[1])) % known.size()]
                             : word);
+    }
   }
   return words;
 }

@@ -86,8 +86,9 @@ TEST_CASE("npy: what cannot be read is refused with its cause") {
 
 TEST_CASE("npy: a file cut short at any byte is refused") {
   const std::string whole = npy({2, 2});
-  for (size_t length = 0; length < whole.size(); length++)
+  for (size_t length = 0; length < whole.size(); length++) {
     check_refused(whole.substr(0, length), "cut short");
+  }
 }
 
 TEST_CASE("npy: the writer puts the axes in the layout's order") {

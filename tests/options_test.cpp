@@ -72,8 +72,9 @@ TEST_CASE("options: bad numbers") {
   check_refused("--dim 257", "from 1 to 256");
   check_refused("--iters -1", "from 0 to");
   check_refused("--mask document --docs 4,,4", "whole number");
-  for (const char* line : {"--seq", "--seq=", "--seq --causal", "--in"})
+  for (const char* line : {"--seq", "--seq=", "--seq --causal", "--in"}) {
     check_refused(line, "needs a value");
+  }
 }
 
 TEST_CASE("options: flags that contradict one another, or would do nothing") {
