@@ -30,7 +30,8 @@ struct Fragment {
 DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 DEVICE int row_in_half(int half) { return lane() / 4 + 8 * half; }
 DEVICE int row_of(int i) { return row_in_half(half_of(i)); }
-DEVICE int column_of(int i) { return 2 * (lane() % 4) + (8 * (i / 4) + i % 2); }
+DEVICE constexpr int column_from_first(int i) { return 8 * (i / 4) + i % 2; }
+DEVICE int column_of(int i) { return 2 * (lane() % 4) + column_from_first(i); }
 
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(all_lanes, x, 1));

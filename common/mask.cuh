@@ -45,10 +45,6 @@ struct Mask {
     return {batch, head, kv_head, table};
   }
 
-  DEVICE HiddenRows hidden_from(int table, int key) const {
-    return hidden && key < p.seq_k ? hidden[entry(table, key)] : hidden_by_shape(p, key);
-  }
-
   DEVICE Visibility visibility(int table, int row_tile, int key_tile) const {
     KeySummary keys;
     if (summaries) {
@@ -63,24 +59,28 @@ struct Mask {
 
   // Adds the bias to a warp's 16 rows × N keys of a partial tile, and sets hidden scores to -inf.
   template <int N>
-  DEVICE void apply(Fragment<N>& S, Head h, int first_row, int first_key) const {
+  DEVICE void apply(Fragment<N>& S, const Head& h, int first_row, int first_key) const {
     if (scales_first) apply_dense<false>(S, h, first_row, first_key);
+    if (!hidden) return hide_by_shape(S, first_row, first_key);
+    const int64_t first_entry = entry(h.table, first_key);
     if (key_bias) {
-      const float* bias = key_bias + entry(h.table, first_key);
-      UNROLL for (int i = 0; i < S.size; i++)
-        S[i] += bias[column_of(i)];
+      const auto* bias = reinterpret_cast<const float2*>(key_bias + first_entry + column_of(0));
+      UNROLL for (int i = 0; i < S.size; i += 2) {
+        const float2 pair = bias[i / 4 * 4];
+        S[i] += pair.x;
+        S[i + 1] += pair.y;
+      }
     }
-    // Of each 64 keys, a lane works out two keys' 16 rows, and hands the bits to those who need
-    // them.
+    // Of every 64 keys, a lane works out the 16 rows of two, and a shuffle deals the bits out.
     UNROLL for (int chunk = 0; chunk < N; chunk += 64) {
-      const int key = first_key + chunk + 2 * lane();
-      const uint32_t mine = (hidden_bits(hidden_from(h.table, key), first_row) & 0xffff) |
-                            hidden_bits(hidden_from(h.table, key + 1), first_row) << 16;
+      const HiddenRows* keys = hidden + first_entry + std::min(chunk + 2 * lane(), N - 2);
+      const uint32_t mine =
+          (hidden_bits(keys[0], first_row) & 0xffff) | hidden_bits(keys[1], first_row) << 16;
       if (!__any_sync(all_lanes, mine)) continue;
       UNROLL for (int i = chunk / 2; i < std::min(chunk + 64, N) / 2; i += 4) {
         const uint32_t bits = __shfl_sync(all_lanes, mine, (column_of(i) - chunk) / 2) >> row_of(0);
         UNROLL for (int e = 0; e < 4; e++) {
-          if (bits >> (16 * (e % 2) + 8 * half_of(e)) & 1) S[i + e] = -INFINITY;
+          if (bits & 1U << (16 * (e % 2) + 8 * half_of(e))) S[i + e] = -INFINITY;
         }
       }
     }
@@ -88,39 +88,53 @@ struct Mask {
 
   // The same for Sᵀ, 16 keys × N rows. Here a lane's scores belong to just two keys.
   template <int N>
-  DEVICE void apply_transposed(Fragment<N>& S, Head h, int first_row, int first_key) const {
+  DEVICE void apply_transposed(Fragment<N>& S, const Head& h, int first_row, int first_key) const {
     if (scales_first) apply_dense<true>(S, h, first_row, first_key);
+    if (key_bias) {
+      UNROLL for (int i = 0; i < S.size; i++) S[i] += key_bias[entry(h.table, first_key) + row_of(i)];
+    }
+    HiddenRows keys[2];
     UNROLL for (int half = 0; half < 2; half++) {
       const int key = first_key + row_in_half(half);
-      const HiddenRows rows = hidden_from(h.table, key);
-      const float bias = key_bias ? key_bias[entry(h.table, key)] : 0;
-      UNROLL for (int i = 0; i < S.size; i++) {
-        if (half_of(i) != half) continue;
-        const uint32_t bits = hidden_bits(rows, first_row + column_of(i / 16 * 16));
-        S[i] = bits >> (8 * (i / 4) + i % 2) % 32 & 1 ? -INFINITY : S[i] + bias;
-      }
+      keys[half] = hidden ? hidden[entry(h.table, key)] : hidden_by_shape(p, key);
+    }
+    UNROLL for (int i = 0; i < S.size; i++) {
+      const uint32_t bits = hidden_bits(keys[half_of(i)], first_row + column_of(i / 16 * 16));
+      if (bits & 1U << column_from_first(i % 16)) S[i] = -INFINITY;
     }
   }
 
+  // With no table, each row sees the keys up to some last one.
+  template <int N>
+  DEVICE void hide_by_shape(Fragment<N>& S, int first_row, int first_key) const {
+    int last[2];  // counted from this lane's first column
+    UNROLL for (int half = 0; half < 2; half++) {
+      const int rows_below = p.causal ? p.seq - 1 - (first_row + row_in_half(half)) : 0;
+      last[half] = std::min(p.seq_k - 1 - std::max(rows_below, 0) - first_key - column_of(0), N);
+    }
+    UNROLL for (int i = 0; i < S.size; i++) {
+      if (column_from_first(i) > last[half_of(i)]) S[i] = -INFINITY;
+    }
+  }
+
+  // The one loop that is left rolled up, at the cost of a trip through local memory. Unrolled, its
+  // addresses would take a third of every kernel's code, and registers that the main loop needs.
   template <bool transposed, int N>
-  DEVICE void apply_dense(Fragment<N>& S, Head h, int first_row, int first_key) const {
-    // Filler rows and keys read the last real one's entry.
-    const auto entry_of = [&](const auto& view, int i) {
-      const int row = std::min(first_row + (transposed ? column_of(i) : row_of(i)), p.seq - 1);
-      const int key = std::min(first_key + (transposed ? row_of(i) : column_of(i)), p.seq_k - 1);
-      return view
-          .data[h.batch * view.batch + h.head * view.head + row * view.row + key * view.column];
-    };
-    UNROLL for (int i = 0; i < S.size; i++)
-      S[i] *= p.scale;
-    if (is_dense(p.bias)) {
-      UNROLL for (int i = 0; i < S.size; i++)
-        S[i] += entry_of(p.bias, i);
+  DEVICE void apply_dense(Fragment<N>& S, const Head& h, int first_row, int first_key) const {
+    const bool has_bias = is_dense(p.bias), has_flags = is_dense(p.hidden);
+    Fragment<N> terms;
+    ROLLED for (int first = 0; first < S.size; first += 4) {
+      UNROLL for (int e = 0; e < 4; e++) {
+        const int down = row_of(e), across = 2 * first + column_of(e);
+        // Filler rows and keys read the last real one's entry.
+        const int row = std::min(first_row + (transposed ? across : down), p.seq - 1);
+        const int key = std::min(first_key + (transposed ? down : across), p.seq_k - 1);
+        const float term = has_bias ? *address<float>(p.bias, h.batch, h.head, row, key) : 0;
+        const bool hide = has_flags && *address<uint8_t>(p.hidden, h.batch, h.head, row, key);
+        terms[first + e] = hide ? -INFINITY : term;
+      }
     }
-    if (is_dense(p.hidden)) {
-      UNROLL for (int i = 0; i < S.size; i++)
-        S[i] = entry_of(p.hidden, i) ? -INFINITY : S[i];
-    }
+    UNROLL for (int i = 0; i < S.size; i++) S[i] = S[i] * p.scale + terms[i];
   }
 };
 

@@ -40,8 +40,9 @@ HOST_DEVICE float to_float(fp16 x) {
 #else
   // Move the fields to a float's places; multiplying by 2^(127 - 15) corrects the exponent's bias.
   const uint32_t sign = (x.bits & 0x8000U) << 16, fields = (x.bits & 0x7fffU) << 13;
-  if ((x.bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | fields);
-  return std::bit_cast<float>(sign | fields) * 0x1p112F;
+  const float finite = std::bit_cast<float>(sign | fields) * 0x1p112F;
+  const uint32_t inf_or_nan = -uint32_t{(x.bits & 0x7c00) == 0x7c00} & 0x7f800000;
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(finite) | inf_or_nan);
 #endif
 }
 

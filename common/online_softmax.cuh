@@ -17,29 +17,30 @@ struct OnlineSoftmax {
   // m and l move on, and S becomes P = exp(S - m).
   template <int N>
   DEVICE void absorb(Fragment<N>& S) {
-    const float scale2 = scale * log2_e;
-    float m_new[2] = {m[0], m[1]}, origin[2];
-    UNROLL for (int i = 0; i < S.size; i++)
-      m_new[half_of(i)] = fmaxf(m_new[half_of(i)], S[i]);
+    float m_new[2] = {m[0], m[1]}, factor[2], offset[2];
+    UNROLL for (int i = 0; i < S.size; i++) m_new[half_of(i)] = fmaxf(m_new[half_of(i)], S[i]);
     UNROLL for (int r = 0; r < 2; r++) {
       m_new[r] = quad_max(m_new[r]);
-      origin[r] = m_new[r] == -INFINITY ? 0 : m_new[r];  // -inf - -inf would be NaN
-      shrink[r] = fast_exp2((m[r] - origin[r]) * scale2);
+      factor[r] = base2_scale(m_new[r]);
+      offset[r] = m_new[r] == -INFINITY ? 0 : __fmul_rn(m_new[r], factor[r]);  // not -inf - -inf
+      shrink[r] = fast_exp2(__fmul_rn(m[r], factor[r]) - offset[r]);
       m[r] = m_new[r];
       l[r] *= shrink[r];
     }
-    // S · scale - m · scale is one instruction where (S - m) · scale is two, but it rounds
-    // m · scale. For a huge m that error would swamp the result, so then we do subtract first.
-    constexpr float huge = 4096;
-    if (__any_sync(all_lanes, fmaxf(fabsf(origin[0]), fabsf(origin[1])) * scale2 > huge)) {
-      UNROLL for (int i = 0; i < S.size; i++)
-        S[i] -= origin[half_of(i)];
-      origin[0] = origin[1] = 0;
-    }
     UNROLL for (int i = 0; i < S.size; i++) {
-      S[i] = fast_exp2(fmaf(S[i], scale2, -origin[half_of(i)] * scale2));
+      S[i] = fast_exp2(fmaf(S[i], factor[half_of(i)], -offset[half_of(i)]));
       l[half_of(i)] += S[i];
     }
+  }
+
+  // S · factor - offset is one instruction where (S - m) · factor is two, but it rounds the offset.
+  // All terms of a row share that error, so it cancels, unless it is large enough to overflow them.
+  // Scores so huge differ by nothing or by far too much to matter, so a nearby power of two serves
+  // as their factor, and leaves nothing to round.
+  DEVICE float base2_scale(float top) const {
+    constexpr uint32_t exponent_bits = 0x7f800000;
+    const float power_of_two = std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & exponent_bits);
+    return fabsf(top) * scale < 0x1p26F ? scale * log2_e : power_of_two;
   }
 
   // Whether the last tile raised m for any of the warp's rows. Late in a long row, few do.
@@ -58,9 +59,9 @@ struct OnlineSoftmax {
   DEVICE void finish(Fragment<D>& O, float* lse, int rows) {
     UNROLL for (int r = 0; r < 2; r++) {
       const float sum = quad_sum(l[r]);
-      shrink[r] = sum == 0 ? 0 : 1 / sum;
+      shrink[r] = sum == 0 ? 0 : __fdividef(1, sum);
       const int row = row_in_half(r);
-      if (lane() % 4 == 0 && row < rows) lse[row] = m[r] * scale + logf(sum);
+      if (lane() % 4 == 0 && row < rows) store_global(lse + row, m[r] * scale + __logf(sum));
     }
     rescale(O);
   }

@@ -4,6 +4,9 @@
 
 #include "common/schedule.cuh"
 
+#ifndef ENOUGH
+#define ENOUGH 512
+#endif
 namespace flash::TARGET {
 namespace {
 
@@ -41,7 +44,7 @@ __global__ void write_tables(const __grid_constant__ Mask mask) {
     if (!mask.key_bias) continue;
     const float bias = key < p.seq_k ? *address<float>(p.bias, batch, 0, 0, key) : 0;
     const float unscaled = bias / mask.scale;  // a finite bias must stay finite
-    mask.key_bias[mask.entry(table, key)] = unscaled < -FLT_MAX ? -FLT_MAX : unscaled;
+    mask.key_bias[mask.entry(table, key)] = std::clamp(unscaled, -FLT_MAX, FLT_MAX);
     if (bias != 0) summary.from_any = HiddenRows::all();  // so that the tile is never `whole`
   }
   for (int distance = 1; distance < warp_size; distance *= 2) {
@@ -88,7 +91,7 @@ __global__ void rank_strips(Schedule schedule, int tables, const CountedStrip* c
 // Strips of equal length can go head by head. Unequal ones are mixed over enough heads for the
 // short strips to even out the long, but no more than can keep what they walk over in L2.
 int heads_in_a_group(const Mask& mask, const Schedule& schedule) {
-  constexpr int64_t enough_jobs = 1024, cache_bytes = 32 << 20;
+  constexpr int64_t enough_jobs = ENOUGH, cache_bytes = 32 << 20;
   const Attention& p = mask.p;
   if (!p.causal && !mask.tables()) return 1;
   // Along the keys that is K and V. Down the rows it is Q, dO and a float sum for dQ.

@@ -34,6 +34,12 @@ struct alignas(16) uint4 {
 
 inline int __ffs(unsigned x) { return x == 0 ? 0 : std::countr_zero(x) + 1; }
 inline int __popc(unsigned x) { return std::popcount(x); }
+inline float __fmul_rn(float x, float y) {  // rounded, never fused with an addition
+  const volatile float product = x * y;
+  return product;
+}
+inline float __fdividef(float x, float y) { return x / y; }
+#define __logf logf  // glibc already declares a function of that name
 
 inline void __syncthreads(Site site = {}) {
   if (!is_left_out(site)) meet_block(site);

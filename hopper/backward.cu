@@ -1,0 +1,343 @@
+// The backward pass in one sweep, with the copies, five products and the exponentials overlapping.
+//
+// A job is a tile of keys; tiles of rows stream past it. Scores are computed transposed, keys down
+// and rows across, so that Pᵀ and dSᵀ go from registers straight into the next products. A block
+// has four warpgroups, and rings of buffers between them:
+//
+//     producer ── Q, dO ──▶ two consumers ─── dSᵀ ───▶ dQ warpgroup ──▶ sums in global memory
+//     (one warp;            Sᵀ  = K Qᵀ     dV += Pᵀ dO   dQ += dS K
+//     three more do         dPᵀ = V dOᵀ    dK += dSᵀ Q
+//     sums.cuh's chores)
+#include "hopper/host.cuh"
+#include "hopper/prepare.cuh"
+
+#ifndef QS64
+#define QS64 2
+#endif
+#ifndef WINDOW
+#define WINDOW 2
+#endif
+#ifndef WAITDP
+#define WAITDP 1
+#endif
+#ifndef MERGE
+#define MERGE 0
+#endif
+namespace flash::gpu::hopper {
+namespace {
+
+// A block's shared memory, and what its warps do.
+template <class T, int D>
+struct Backward {
+  static constexpr int threads = 4 * warpgroup_size, consumers = 2;
+
+  // Each consumer keeps the dK and dV of 64 keys in registers. At head size 256 they do not fit, so
+  // the two share 64 keys: each takes half of the rows for S and dP, and half of dK's and dV's
+  // columns, and they swap P and dS through shared memory.
+  static constexpr bool share_keys = D == 256;
+  static constexpr int Br = D == 64 ? 128 : 64, Bc = share_keys ? 64 : 128;
+  static constexpr int my_rows = share_keys ? Br / 2 : Br, my_columns = share_keys ? D / 2 : D;
+  static constexpr int dq_columns = D == 80 ? 80 : 64;  // dQ is made 64 rows of these at a time
+  static constexpr int stages = D == 64 ? QS64 : 2;
+  using Problem = BackwardProblem<D, Br>;
+
+  struct Visit {
+    Note note;
+    int head;  // the query head, which changes within a job if heads are grouped
+    int slot;  // of that head's dQ sum
+  };
+
+  Tile<T, Bc, D> K, V;
+  Tile<T, Br, D> Q[stages], dO[stages];
+  Tile<T, Bc, Br> dS[share_keys ? 4 : 2];  // transposed; the third and fourth hold P
+  [[no_unique_address]] Outbox<T, D, 4 * consumers> outbox;
+  SumOutbox<share_keys ? 0 : dq_columns> dq_outbox;
+  RowStats<Br> stats[stages];
+  Ring<1> kv;      // turns once a job
+  Ring<stages> q;  // these two once a tile
+  Ring<2> ds;
+  Job jobs[backlog];
+  Visit visits[backlog];
+
+  DEVICE static int flat_head(const Problem& p, const Job& job) {
+    return job.batch * p.schedule.heads + job.head;
+  }
+
+  DEVICE void load_rows(const Problem& p, Place from, unsigned turn) {
+    q.wait_empty(turn);
+    if (!elected()) return;
+    const int64_t head = int64_t{from.batch} * p.mask.p.heads + from.head;
+    Barrier& landed = q.full(turn);
+    landed.arrive_expecting(2 * sizeof Q[0] + sizeof stats[0]);
+    Q[turn % stages].load(p.q, from, landed);
+    dO[turn % stages].load(p.d_o, from, landed);
+    load_bytes(stats[turn % stages], p.stats + head * p.mask.row_tiles + from.row / Br, landed);
+  }
+
+  // K and V have no second buffer, so they come as far as L2 while the last job finishes.
+  DEVICE void load_keys(const Problem& p, const Job& job, unsigned n) {
+    const Place from{job.batch, job.kv_head, job.tile * Bc};
+    kv.wait_empty(n);
+    if (!elected()) return;
+    kv.full(n).arrive_expecting(2 * sizeof K);
+    K.load(p.k, from, kv.full(n));
+    V.load(p.v, from, kv.full(n));
+  }
+
+  // Even the first job comes by ticket, so no block waits for one that has yet to be started.
+  DEVICE void produce(const Problem& p) {
+    const int group = p.dq_sums.group;
+    unsigned turn = 0;
+    for (unsigned n = 0;; n++) {
+      const int index = take_ticket(p.dq_sums.jobs_taken());
+      if (index >= p.schedule.jobs) break;
+      const Job job = p.schedule.job(p.mask, index);
+      jobs[n % backlog] = job;
+#ifndef NOPREFETCH
+      if (elected()) {
+        K.prefetch(p.k, {job.batch, job.kv_head, job.tile * Bc});
+        V.prefetch(p.v, {job.batch, job.kv_head, job.tile * Bc});
+      }
+#endif
+      p.dq_sums.wait_for_slot(flat_head(p, job));
+      const unsigned first_turn = turn;
+      for (int i = 0; i < group; i++) {
+        const int head = job.head * group + i, slot = p.dq_sums.first_slot(flat_head(p, job)) + i;
+        VisibleTiles tiles(p.mask, p.schedule, job);
+        for (Step step = first_step(tiles), next; step; step = next, turn++) {
+          next = tiles.next();
+          visits[turn % backlog] = {Note::of(step, !next && i + 1 == group), head, slot};
+          load_rows(p, {job.batch, head, step.tile * Br}, turn);
+          if (turn == first_turn) load_keys(p, job, n);
+        }
+      }
+    }
+    visits[turn % backlog].note = Note::no_more_jobs();
+    q.wait_empty(turn);
+    if (elected()) q.full(turn).arrive();
+  }
+
+  // One tile of rows passes one consumer's keys. Returns whether it was the job's last.
+  DEVICE bool step(Fragment<my_columns>& dK, Fragment<my_columns>& dV, const Problem& p, const Job& job, int me, unsigned turn, Fragment<my_rows>& S) {
+    const int key = share_keys ? 0 : me * warpgroup_rows, warp_key = key + 16 * (warp() % 4);
+    const int row = share_keys ? me * my_rows : 0, column = share_keys ? me * my_columns : 0;
+    const int stage = turn % stages;
+    const RowStats<Br>& rows = stats[stage];
+    const Visit& visit = visits[turn % backlog];
+
+    Fragment<my_rows> dP;
+    if (!MERGE) {
+      q.wait_full(turn);
+      start_multiply_transposed<D>(S, K.from(key), Q[stage].from(row));  // Sᵀ = K Qᵀ
+    }
+    const Note note = visit.note.read();
+    if (!MERGE) {
+      ds.wait_empty(turn);
+      wait_for<0>(S);
+    }
+    if (note.partial()) {
+      const Head head{job.batch, visit.head, job.kv_head, job.table};
+      p.mask.apply_transposed(S, head, note.tile() * Br + row, job.tile * Bc + warp_key);
+    }
+    UNROLL for (int i = 0; i < S.size; i++) {
+      S[i] = fast_exp2(S[i] * (p.mask.scale * log2_e) - rows.lse[row + column_of(i)]);
+    }
+    Rounded<T, my_rows> P(S);  // S and dP together would not leave room for dK and dV
+    UNROLL for (uint32_t& pair : P.pairs) asm volatile("" : "+r"(pair));
+    start_multiply_transposed<D>(dP, V.from(key), dO[stage].from(row));  // dPᵀ = V dOᵀ
+    if constexpr (share_keys) {
+      dS[2 + turn % 2].put(P, warp_key, row);
+      wait_for<0>(dP);
+    } else {
+      start_multiply_add<Br>(dV, P, dO[stage].from());  // dV += Pᵀ dO
+      wait_for<WAITDP>(dP);
+    }
+    UNROLL for (int i = 0; i < dP.size; i++) dP[i] = P[i] * (dP[i] - rows.delta[row + column_of(i)]);
+    const Rounded<T, my_rows> my_dS(dP);
+#ifdef LATEPUT
+    if constexpr (!share_keys) start_multiply_add<Br>(dK, my_dS, Q[stage].from());
+#endif
+    dS[turn % 2].put(my_dS, warp_key, row);
+    ds.publish(turn);
+    if constexpr (share_keys) {
+      ds.wait_full(turn);
+      start_multiply_add<Br>(dV, dS[2 + turn % 2].from(), dO[stage].from(0, column));
+      start_multiply_add<Br>(dK, dS[turn % 2].from(), Q[stage].from(0, column));
+    } else {
+#ifndef LATEPUT
+      start_multiply_add<Br>(dK, my_dS, Q[stage].from());  // dK += dSᵀ Q
+#endif
+    }
+    if (MERGE) {
+      if (!note.last()) q.wait_full(turn + 1);
+      start_multiply_transposed<D>(S, K.from(key), Q[(turn + 1) % stages].from(row));
+    }
+    wait_for<MERGE>(dK);
+    pin(dV);
+    q.release(turn);
+    if (share_keys) ds.release(turn);
+    if (MERGE) {
+      if (!note.last()) ds.wait_empty(turn + 1);
+      wait_for<0>(S);
+    }
+    return note.last();
+  }
+
+  DEVICE void consume(const Problem& p, int me) {
+    unsigned turn = 0;
+    for (unsigned n = 0;; n++) {
+      q.wait_full(turn);
+      if (!visits[turn % backlog].note.read()) break;
+      const Job& job = jobs[n % backlog];
+      Fragment<my_columns> dK = {}, dV = {};
+      kv.wait_full(n);
+      Fragment<my_rows> S;
+      if (MERGE) {
+        start_multiply_transposed<D>(S, K.from(share_keys ? 0 : me * 64), Q[turn % stages].from(share_keys ? me * my_rows : 0));
+        ds.wait_empty(turn);
+        wait_for<0>(S);
+      }
+      while (!step(dK, dV, p, job, me, turn++, S)) {}
+      kv.release(n);
+
+      UNROLL for (int i = 0; i < dK.size; i++) dK[i] *= p.mask.p.scale;
+      const int key = job.tile * Bc + 16 * (warp() % (Bc / 16));
+      const int column = share_keys ? me * my_columns : 0;
+      if (p.dk_sum.data) {
+        const int head = job.batch * p.mask.p.kv_heads + job.kv_head;
+        add_to_sum(p.dv_sum.at(head, key / 16, column), dV);
+        add_to_sum(p.dk_sum.at(head, key / 16, column), dK);
+      } else {
+        outbox.write(dV, p.dv, {job.batch, job.kv_head, key}, column);
+        outbox.write(dK, p.dk, {job.batch, job.kv_head, key}, column);
+      }
+    }
+    ds.wait_empty(turn);
+    ds.publish(turn);  // wakes the dQ warpgroup, to read that it is over
+  }
+
+  DEVICE void add_up_dQ(const Problem& p) {
+    constexpr int across = D / dq_columns, pieces = Br / warpgroup_rows * across;
+    for (unsigned turn = 0, n = 0;; turn++) {
+      ds.wait_full(turn);
+      const Note note = visits[turn % backlog].note.read();
+      if (!note) break;
+      ROLLED for (int i = 0; i < pieces; i++) {
+        const int row = i / across * warpgroup_rows, column = i % across * dq_columns;
+        Fragment<dq_columns> dQ;
+        start_product<Bc, true, true>(dQ, dS[turn % 2].from(0, row), K.from(0, column), false);
+        wait_for<0>(dQ);
+        if (i + 1 == pieces) ds.release(turn);
+        if (i + 1 == pieces && note.last()) kv.release(n);
+        const int band = (note.tile() * Br + row) / 16 + warp() % 4;
+        dq_outbox.add(p.dq_sums.sum.at(visits[turn % backlog].slot, band, column), dQ, turn * pieces + i);
+      }
+      if (note.last()) p.dq_sums.added(flat_head(p, jobs[n++ % backlog]));
+    }
+  }
+};
+
+template <class T, int D>
+__global__ __launch_bounds__(4 * warpgroup_size, 1) void backward_kernel(const __grid_constant__ typename Backward<T, D>::Problem p) {
+  using Block = Backward<T, D>;
+  Block& block = shared_memory<Block>();
+  if (threadIdx.x == 0) {
+    block.kv.init(Block::consumers + 1);
+    block.q.init(Block::consumers);
+    block.ds.init(Block::share_keys ? Block::consumers + 1 : 1, 4 * Block::consumers);
+    publish_shared_stores();
+  }
+  __syncthreads();
+  if (const int role = warpgroup(); role == 0) {
+    shrink_registers<D == 128 ? 32 : 40>();
+    if (uniform(warp()) == 0) block.produce(p);
+#ifndef NOCHORES
+    p.dq_sums.template do_chores<T, 32>(p.mask.p, p.dq);
+#endif
+  } else if (role == 1) {
+    shrink_registers<D == 128 ? 64 : 72>();
+    block.add_up_dQ(p);
+  } else {
+    grow_registers<D == 128 ? 208 : 200>();
+    block.consume(p, role - 2);
+    p.dq_sums.template do_chores<T, D>(p.mask.p, p.dq);
+    wait_until_sent();
+  }
+}
+
+// One job can take all the query heads of its keys, and keep their dK and dV in registers. But
+// that needs enough jobs to go round, and those heads' Q, dO and dQ to fit in L2 together.
+bool split_groups(const Mask& mask, Call& call) {
+  constexpr int64_t cache_bytes = 16 << 20, bytes_an_element = 2 + 2 + 4;
+  const Attention& p = mask.p;
+  const int64_t group = p.heads / p.kv_heads, jobs = int64_t{p.batch} * p.kv_heads * mask.key_tiles;
+  const bool fits = group * p.seq * p.dim * bytes_an_element <= cache_bytes;
+  return group > 1 && (jobs < 2 * multiprocessors(call) || !fits);
+}
+
+template <int D>
+RollingSums<D> take_dq_sums(const Mask& mask, const Schedule& schedule, Call& call) {
+  RollingSums<D> sums{.heads = mask.p.batch * schedule.heads,
+                      .group = mask.p.heads / schedule.heads,
+                      .additions = schedule.strips * 4};
+  // Room for the heads that are being added to, and as many again that are being rounded.
+  const int in_progress = schedule.group + ceil_div(multiprocessors(call), schedule.strips);
+  sums.window = std::min(WINDOW * in_progress, sums.heads);
+#ifdef NOCHORES
+  sums.window = sums.heads;
+#endif
+  sums.sum.bands = mask.row_tiles * mask.Br / 16;
+  sums.sum.data = call.take<float>(size_t(sums.window) * sums.group * sums.sum.bands * 16 * D);
+  sums.counters = call.take<int>(sums.counters_needed());
+  return sums;
+}
+
+template <class T, int D>
+void run(const Attention& p, const Gradients& g, Call& call) {
+  using Block = Backward<T, D>;
+  const Mask mask = prepare_mask(p, Block::Br, Block::Bc, call);
+  const bool split = split_groups(mask, call);
+  const Schedule schedule = prepare_schedule(mask, Walk::down_rows, split ? p.heads : p.kv_heads, call);
+  const int64_t row_tiles = int64_t{p.batch} * p.heads * mask.row_tiles;
+  const int bands_in_k = mask.key_tiles * Block::Bc / 16;
+  const int64_t q_bands = row_tiles * Block::Br / 16;
+  const int64_t k_bands = split ? int64_t{p.batch} * p.kv_heads * bands_in_k : 0;
+  if (std::max(q_bands, k_bands) > max_length) call.fail(Status::bad_input, "over 2^34 rows: split the batch");
+  const auto take_k_sum = [&] {
+    return Sum<D>{split ? call.take<float>(k_bands * 16 * D) : nullptr, bands_in_k};
+  };
+  const typename Block::Problem problem{.q = tensor_map(p.q, like_q(p), Block::Br, call),
+                                        .k = tensor_map(p.k, like_k(p), Block::Bc, call),
+                                        .v = tensor_map(p.v, like_k(p), Block::Bc, call),
+                                        .d_o = tensor_map(g.d_o, like_q(p), Block::Br, call),
+                                        .dq = destination(g.dq, like_q(p), call),
+                                        .dk = destination(g.dk, like_k(p), call),
+                                        .dv = destination(g.dv, like_k(p), call),
+                                        .d_o_view = g.d_o,
+                                        .mask = mask,
+                                        .schedule = schedule,
+                                        .stats = call.take<RowStats<Block::Br>>(row_tiles),
+                                        .dq_sums = take_dq_sums<D>(mask, schedule, call),
+                                        .dk_sum = take_k_sum(),
+                                        .dv_sum = take_k_sum()};
+  const auto one_warp_each = [](int64_t bands) { return Grid{bands / bands_in_block, bands_in_block * warp_size}; };
+  launch(prepare<T, D, Block::Br>, one_warp_each(std::max(q_bands, k_bands)), call, problem);
+  launch(backward_kernel<T, D>, {multiprocessors(call), Block::threads, sizeof(Block)}, call, problem);
+  if (split) launch(write_dK_and_dV<T, D, Block::Br>, one_warp_each(k_bands), call, problem);
+}
+
+}  // namespace
+
+void backward(const Attention& p, const Gradients& g, Call& call) {
+  require_supported(p, call);
+  if (g.deterministic) {
+    call.fail(Status::bad_input, "hopper adds up dQ in no fixed order; cuda is deterministic");
+  }
+  require_aligned(g.d_o, like_q(p), call);
+  require_aligned(g.dq, like_q(p), call);
+  require_aligned(g.dk, like_k(p), call);
+  require_aligned(g.dv, like_k(p), call);
+  if (call.status) with_type_and_size(p, [&]<class T, int D>() { run<T, D>(p, g, call); });
+}
+
+}  // namespace flash::gpu::hopper

@@ -1,0 +1,76 @@
+// Hopper's copy engine, TMA. One thread starts a copy of a whole block and goes on with other work.
+// A load reports its bytes to a barrier. A store is waited for by the thread that started it.
+#pragma once
+#include <cuda.h>
+
+#include "hopper/pipeline.cuh"
+
+namespace flash::gpu::hopper {
+
+// Where a tile starts in its tensor.
+struct Place {
+  int batch, head, row;
+};
+
+// A box of a tensor, as its map defines it. What lies outside the tensor arrives as zeros.
+DEVICE void load_box(void* to, const CUtensorMap& map, Place from, int column, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(from.row), "r"(from.head), "r"(from.batch),
+      "r"(shared_address(&landed))
+      : "memory");
+}
+
+// The same box, but only as far as the L2 cache.
+DEVICE void prefetch_box(const CUtensorMap& map, Place from, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(column), "r"(from.row), "r"(from.head), "r"(from.batch));
+}
+
+// What lies outside the tensor is dropped.
+DEVICE void store_box(const void* from, const CUtensorMap& map, Place to, int column) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+          shared_address(from)),
+      "l"(&map), "r"(column), "r"(to.row), "r"(to.head), "r"(to.batch)
+      : "memory");
+}
+
+template <class T>
+DEVICE void load_bytes(T& to, const T* from, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&to)),
+      "l"(from), "n"(sizeof to), "r"(shared_address(&landed))
+      : "memory");
+}
+
+// Atomically adds the floats in `from` to those at `to`.
+template <class T>
+DEVICE void add_floats(float* to, const T& from) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(&from)), "n"(sizeof from)
+               : "memory");
+}
+
+// Waits until all but the warp's `younger` last sends have left shared memory.
+template <int younger = 0>
+DEVICE void wait_until_sent() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(younger) : "memory");
+  __syncwarp();
+}
+
+// Waits until they have all arrived, too.
+DEVICE void wait_until_delivered() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// A warp that has filled a buffer of its own sends it off, by the stores that `start` makes.
+template <class Start>
+DEVICE void send(Start start) {
+  publish_shared_stores();
+  __syncwarp();
+  if (elected()) start();
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+}  // namespace flash::gpu::hopper

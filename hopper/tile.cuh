@@ -1,0 +1,112 @@
+// Tiles in shared memory: how the copy engine (TMA) fills them and how wgmma multiplies them.
+#pragma once
+#include "hopper/copy.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace flash::gpu::hopper {
+
+inline constexpr int panel_width = 64;     // 16-bit elements in a 128-byte row
+inline constexpr int warpgroup_rows = 64;  // of a wgmma's result
+
+// A place in a tile of `Rows` rows, from which wgmma reads 16 terms of the sum at a time.
+template <class T, int Rows>
+struct Operand {
+  static constexpr int panel_bytes = Rows * 128;
+  uint32_t start;  // in units of 16 bytes, like all of a descriptor's fields
+
+  // Bits 0-13: the start. 16-29: the distance between panels. 32-45: the distance between groups
+  // of eight rows. 62-63: 1 for the 128-byte swizzle.
+  DEVICE uint64_t descriptor(int bytes) const {
+    constexpr uint64_t high = uint64_t{1} << 62 | uint64_t{8 * 128 / 16} << 32;
+    return high | (start + bytes / 16 + (panel_bytes / 16 << 16));
+  }
+  template <bool down>
+  DEVICE uint64_t terms(int first, int panel = 0) const {
+    if (down) return descriptor(first * 128 + panel * panel_bytes);
+    return descriptor(first % panel_width * 2 + first / panel_width * panel_bytes);
+  }
+};
+
+// A fragment rounded to T. Its registers, four at a time, are just what wgmma wants as its A.
+template <class T, int N>
+struct Rounded {
+  uint32_t pairs[N / 4];
+
+  DEVICE explicit Rounded(const Fragment<N>& X) {
+    UNROLL for (int i = 0; i < N / 4; i++) pairs[i] = pack<T>(X[2 * i], X[2 * i + 1]);
+  }
+  DEVICE float operator[](int i) const {
+    const uint32_t pair = pairs[i / 2];
+    if (std::is_same_v<T, bf16>) return std::bit_cast<float>(i % 2 ? pair & 0xffff0000 : pair << 16);
+    return to_float(T{uint16_t(i % 2 ? pair >> 16 : pair)});
+  }
+  template <bool>
+  DEVICE const uint32_t* terms(int first) const {
+    return pairs + first / 4;
+  }
+};
+
+// Rows × Columns elements, cut into panels of 64 columns. Within a panel the 16-byte chunk c of
+// row r sits at place c ^ (r % 8), so that a column of chunks touches every bank once.
+template <class T, int Rows, int Columns>
+struct alignas(1024) Tile {
+  static constexpr int panels = ceil_div(Columns, panel_width);
+  T panel[panels][Rows][panel_width];
+
+  // `row` is a multiple of 8, and `column` of 64.
+  DEVICE Operand<T, Rows> from(int row = 0, int column = 0) const {
+    return {shared_address(this) / 16 + (column / panel_width * Rows + row) * 8};
+  }
+
+  // A warp writes its 16 × N block, 16 columns at a time. Each lane gives one chunk's address.
+  template <int N>
+  DEVICE void put(const Rounded<T, N>& X, int first_row, int first_column) {
+    const int row = first_row + lane() % 16;
+    const uint32_t start = shared_address(panel[0][row]) + ((first_column / 8 + lane() / 16) ^ row % 8) * 16;
+    UNROLL for (int column = 0; column < N; column += 16) {
+      const uint32_t chunk = (start ^ column % panel_width * 2) + column / panel_width * sizeof panel[0];
+      const uint32_t* x = X.pairs + column / 4;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(chunk),
+                   "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+    }
+  }
+
+  // Each of these is for one thread to call.
+  DEVICE void load(const CUtensorMap& map, Place from, Barrier& landed) {
+    UNROLL for (int p = 0; p < panels; p++) load_box(panel[p], map, from, p * panel_width, landed);
+  }
+  DEVICE static void prefetch(const CUtensorMap& map, Place from) {
+    UNROLL for (int p = 0; p < panels; p++) prefetch_box(map, from, p * panel_width);
+  }
+  DEVICE void store(const CUtensorMap& map, Place to) const {
+    UNROLL for (int p = 0; p < panels; p++) store_box(panel[p], map, to, p * panel_width);
+  }
+};
+
+// Starts C = A B or C += A B, a sum of `Terms` terms, as one group. See `wait_for`.
+template <int Terms, bool a_down, bool b_down, int N, class A, class T, int Rows>
+DEVICE void start_product(Fragment<N>& C, const A& a, Operand<T, Rows> b, bool add) {
+  constexpr int widest = std::min(N, 128);
+  wgmma_begin();
+  UNROLL for (int k = 0; k < Terms; k += 16) {
+    UNROLL for (int n = 0; n < N; n += widest) {
+      wgmma<T, a_down, b_down>(Width<widest>{}, C.x + n / 2, a.template terms<a_down>(k),
+                               b.template terms<b_down>(k, n / panel_width), add || k > 0);
+    }
+  }
+  wgmma_commit();
+}
+
+// Starts C = A Bᵀ.
+template <int Terms, int N, class A, class B>
+DEVICE void start_multiply_transposed(Fragment<N>& C, const A& a, const B& b) {
+  start_product<Terms, false, false>(C, a, b, false);
+}
+// Starts C += A B.
+template <int Terms, int N, class A, class B>
+DEVICE void start_multiply_add(Fragment<N>& C, const A& a, const B& b) {
+  pin(C);
+  start_product<Terms, false, true>(C, a, b, true);
+}
+
+}  // namespace flash::gpu::hopper
