@@ -2,7 +2,7 @@
 # make test    builds and runs the tests
 # docs/contributing.md describes the other targets, and these settings:
 NVCC ?= $(shell command -v nvcc)
-ARCH = $(or $(installed_gpus),75-ptx 80-ptx 90a)
+ARCH = $(or $(installed_gpus),75-ptx 80-ptx hopper)
 BUILD = build$(if $(SANITIZE),/sanitize)
 CXXFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2)
 PREFIX ?= /usr/local
@@ -38,17 +38,18 @@ ifneq ($(NVCC),)
 installed_gpus := $(patsubst 90,90a,$(sort $(shell \
   nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]*')))
 cuda := $(abspath $(shell $(NVCC) --dryrun -c flash.cu 2>&1 | sed -n 's/^.\$$ TOP=//p'))
-hopper := $(if $(filter 90a,$(ARCH)),$(wildcard hopper/*.cu))
+hopper := $(if $(filter 90a hopper,$(ARCH)),$(wildcard hopper/*.cu))
 cuda_flags := -DFLASH_CUDA $(if $(hopper),-DFLASH_HOPPER) -isystem $(cuda)/include
 flags += $(cuda_flags)
 library += $(call objects,$(kernels) $(hopper))
 libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
 
 # "86" is machine code for sm_86. "80-ptx" is PTX, which the driver compiles for sm_80 or later.
+# "hopper" builds hopper/, as "90a" does, and leaves the other kernels to the rest of the list.
 gencode = -gencode=arch=compute_$(1:-ptx=),code=$(if $(filter %-ptx,$(1)),compute,sm)_$(1:-ptx=)
 nvcc_flags := $(language) -MMD -MP -O2 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
               $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
-$(BUILD)/%.cu.o: targets = $(ARCH)
+$(BUILD)/%.cu.o: targets = $(filter-out hopper,$(ARCH))
 $(BUILD)/hopper/%.cu.o: targets = 90a
 endif
 
