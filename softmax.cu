@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(largest_team)
 }  // namespace
 
 void forward(const Softmax& p, Call& call) {
-  const Teams teams = form_teams(p, p.y, forward_chunks);
+  const Teams teams = form_teams(p, p.y, forward_chunks, p.hidden);
   const auto kernel = with_type(p.dtype, [](auto t) { return softmax_forward<decltype(t)>; });
   launch(kernel, grid_of(p, teams), call, p, teams);
 }

@@ -28,7 +28,8 @@ struct Teams {
 };
 
 // Teams just large enough to hold a row of `output` in `chunks` chunks a thread, if any team is.
-inline Teams form_teams(const Softmax& p, const Output& output, int chunks) {
+inline Teams form_teams(const Softmax& p, const Output& output, int chunks,
+                        const View<const uint8_t>& mask = {}) {
   constexpr int block_of_short_rows = 128;
   const int width = chunk_bytes / size_of(p.dtype);
   const auto first = int64_t(reinterpret_cast<uintptr_t>(output.data) / size_of(p.dtype));
@@ -38,7 +39,7 @@ inline Teams form_teams(const Softmax& p, const Output& output, int chunks) {
   const int rank_bits = std::bit_width(unsigned(std::clamp(wanted, 1, largest_team) - 1));
   if (wanted <= warp_size) return {1 << rank_bits, block_of_short_rows >> rank_bits, rank_bits};
   // Heads that share a mask run together, so that it is still in the cache for all but the first.
-  const bool heads_first = p.hidden.data && p.hidden.head == 0;
+  const bool heads_first = mask.data && mask.head == 0;
   return {std::min(ceil_div(wanted, warp_size) * warp_size, largest_team), 1, rank_bits,
           heads_first};
 }
@@ -104,11 +105,14 @@ struct alignas(N * sizeof(Element)) Chunk {
 
   DEVICE Element operator[](int i) const { return std::bit_cast<std::array<Element, N>>(words)[i]; }
 
-  // The slow way, for an input that is strided, or aligned otherwise than the output.
-  DEVICE static Chunk gather(const Element* from, int64_t stride) {
-    std::array<Element, N> elements;
-    UNROLL for (int i = 0; i < N; ++i) elements[i] = load_global(from + i * stride);
-    return std::bit_cast<Chunk>(elements);
+  // Reads one Unit at a time, `step` Units apart.
+  template <class Unit>
+  DEVICE static Chunk read(const Element* from, int64_t step) {
+    std::array<Unit, sizeof(Chunk) / sizeof(Unit)> units;
+    UNROLL for (size_t i = 0; i < units.size(); ++i) {
+      units[i] = load_global(reinterpret_cast<const Unit*>(from) + int64_t(i) * step);
+    }
+    return std::bit_cast<Chunk>(units);
   }
 };
 
@@ -158,16 +162,14 @@ class Row {
     using Piece = Chunk<Element, width>;
     const Element* from = start_of<Element>(view);
     Loaded<Element, width, Chunks, Loose> loaded = {};
-    if (view.column == 1 && reinterpret_cast<uintptr_t>(from + begin_) % sizeof(Piece) == 0) {
-      UNROLL for (int c = 0; c < Chunks; ++c) {
-        const auto* chunk = reinterpret_cast<const Piece*>(from + chunk_column(part.first + c));
-        if (visible_in(part.first + c) > 0) loaded.chunks[c] = load_global(chunk);
-      }
+    // An input may be aligned otherwise than the output, and a mask that heads share often is.
+    const auto first_byte = reinterpret_cast<uintptr_t>(from + begin_);
+    if (view.column == 1 && first_byte % sizeof(Piece) == 0) {
+      load_chunks<Piece>(loaded.chunks, from, 1, part.first);
+    } else if (view.column == 1 && first_byte % sizeof(uint32_t) == 0) {
+      load_chunks<uint32_t>(loaded.chunks, from, 1, part.first);
     } else {
-      UNROLL for (int c = 0; c < Chunks; ++c) {
-        const Element* chunk = from + chunk_column(part.first + c) * view.column;
-        if (visible_in(part.first + c) > 0) loaded.chunks[c] = Piece::gather(chunk, view.column);
-      }
+      load_chunks<Element>(loaded.chunks, from, view.column, part.first);
     }
     UNROLL for (int i = 0; i < Loose; ++i) {
       const int column = loose_column(i);
@@ -231,6 +233,16 @@ class Row {
   DEVICE int loose_column(int i) const {
     const int nth = i * team_size_ + rank_;
     return nth < begin_ ? nth : nth + (end_ - begin_);
+  }
+
+  template <class Unit, class Element, size_t Chunks>
+  DEVICE void load_chunks(std::array<Chunk<Element, width>, Chunks>& chunks, const Element* from,
+                          int64_t step, int first) const {
+    UNROLL for (int c = 0; c < int{Chunks}; ++c) {
+      const Element* chunk = from + chunk_column(first + c) * step;
+      if (visible_in(first + c) > 0)
+        chunks[c] = Chunk<Element, width>::template read<Unit>(chunk, step);
+    }
   }
 
   template <int N>
