@@ -15,7 +15,7 @@ using cli::Shape;
 
 constexpr size_t guard_bytes = 1024;
 constexpr unsigned char untouched = 0xff;  // what cli::Memory fills new memory with
-constexpr double check_effort = 1.5e5;
+constexpr double check_effort = sanitized ? 2e4 : 1.5e5;
 
 std::string describe(const char* name, Varies varies) {
   constexpr std::array axes = {"", "key", "head+key", "row+key", "row", "all"};

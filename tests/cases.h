@@ -124,11 +124,20 @@ class Trial : public AttentionJob {
 void add_masks(AttentionJob& job, const Case& c);
 void erase_outputs(const AttentionJob& job);  // to NaN
 
+// The sanitizers make everything 15 times slower, so that build runs a quarter of each long table.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr bool sanitized = true;
+#else
+inline constexpr bool sanitized = false;
+#endif
+
 // Calls `body` on each case, as a subcase.
 template <class Body>
 void for_each_case(const std::vector<Case>& cases, Body body) {
-  for (const Case& c : cases) {
-    SUBCASE(describe(c).c_str()) { body(c); }
+  for (size_t n = 0; n < cases.size(); n++) {
+    const bool in_quarter = n % 4 == n / 4 % 4;  // a diagonal, so as not to follow a table's period
+    if (sanitized && cases.size() >= 4 && !in_quarter) continue;
+    SUBCASE(describe(cases[n]).c_str()) { body(cases[n]); }
   }
 }
 

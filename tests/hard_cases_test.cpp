@@ -394,7 +394,9 @@ TEST_ON_EVERY_BACKEND("K and V shared by every batch, through a stride of 0") {
 
 TEST_ON_EVERY_BACKEND("deterministic gradients have the same bits on every run") {
   Case c = {.heads = 4, .kv_heads = 2, .seq = 700, .causal = true, .deterministic = true};
-  if (backend == Backend::emulated) c = {.seq = 20, .seq_k = 260, .dim = 16, .deterministic = true};
+  if (backend == Backend::emulated || sanitized) {
+    c = {.seq = 20, .seq_k = 260, .dim = 16, .deterministic = true};
+  }
   Trial first(c), again(c);
   if (!first.run(backend)) return;
   expect_right(first);
@@ -409,6 +411,7 @@ TEST_ON_REAL_BACKENDS("more batches or heads than a grid has rows") {
   constexpr int many = 65536;
   expect_right({{.batch = many, .seq = 2, .dim = 8, .causal = true},
                 {.heads = many, .seq_k = 2, .dim = 8},
+                {.heads = many, .kv_heads = 16, .seq_k = 2, .dim = 8},
                 {.batch = many, .seq = 2, .dim = 8, .range_columns = 2, .mask_per_head = true}},
                backend);
 }
