@@ -108,7 +108,7 @@ struct alignas(N * sizeof(Element)) Chunk {
   // Reads one Unit at a time, `step` Units apart.
   template <class Unit>
   DEVICE static Chunk read(const Element* from, int64_t step) {
-    std::array<Unit, sizeof(Chunk) / sizeof(Unit)> units;
+    std::array<Unit, N * sizeof(Element) / sizeof(Unit)> units;
     UNROLL for (size_t i = 0; i < units.size(); ++i) {
       units[i] = load_global(reinterpret_cast<const Unit*>(from) + int64_t(i) * step);
     }
