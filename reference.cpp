@@ -170,6 +170,10 @@ Position Group::row_position(int64_t i) const {
   return {batch_, kv_head_ * heads_ + int(i / p_.seq), int(i % p_.seq)};
 }
 
+double Group::score(int64_t i, int64_t j, Position row) const {
+  return p_.scale * dot(q_[i], k_[j]) + bias(p_, row, int(j));
+}
+
 Row Group::attend(int64_t i, Precision precision) const {
   const Rounding round(p_.dtype, precision);
   const Position row = row_position(i);
@@ -179,7 +183,7 @@ Row Group::attend(int64_t i, Precision precision) const {
   }
 
   Vector P, dP;
-  for (const int j : keys) P.push_back(round(p_.scale * dot(q_[i], k_[j]) + bias(p_, row, j)));
+  for (const int j : keys) P.push_back(round(score(i, j, row)));
   Row result = {softmax_in_place(P, round), Vector(p_.dim), Vector(p_.dim), Vector(p_.dim)};
   for (size_t n = 0; n < keys.size(); n++) add_multiple(result.o, P[n], v_[keys[n]]);
   round.all(result.o);
@@ -204,7 +208,7 @@ Key Group::key_gradients(int64_t j, std::span<const RowSums> rows, Precision pre
     const Position row = row_position(i);
     const RowSums& sums = rows[i];
     if (!sees(p_, row, key_position(j)) || sums.max == -INFINITY) continue;
-    const double S = p_.scale * dot(q_[i], k_[j]) + bias(p_, row, int(j));
+    const double S = score(i, j, row);
     const double P = round(std::exp((sums.borrowed ? S : round(S)) - sums.max - sums.log_sum));
     const double dP = round(dot(d_o_[i], v_[j]));
     const double dS = round(P * (dP - sums.delta));
@@ -225,6 +229,17 @@ RowSums Group::borrow_sums(int64_t i) const {
   for (int c = 0; c < p_.dim; c++) o[c] = element(p_.o, p_.dtype, row, c);
   const double lse = p_.lse[(int64_t{row.batch} * p_.heads + row.head) * p_.seq + row.index];
   return {lse, 0, dot<float>(d_o_[i], o), norm_of_product(d_o_[i], o), true};
+}
+
+std::vector<int64_t> Group::rows_leaning_on(int64_t j, std::span<const RowSums> rows) const {
+  constexpr int64_t most_for_a_head = 4;
+  std::vector<int64_t> found;
+  for (int64_t i = 0; i < std::ssize(rows) && std::ssize(found) < most_for_a_head * heads_; i++) {
+    const Position row = row_position(i);
+    if (!sees(p_, row, key_position(j))) continue;
+    if (score(i, j, row) - rows[i].max - rows[i].log_sum > std::log(0.25)) found.push_back(i);
+  }
+  return found;
 }
 
 // y = softmax(scale x), and dx = scale y ∘ (dy - y · dy).

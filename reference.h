@@ -64,8 +64,12 @@ class Group {
   Key key_gradients(int64_t j, std::span<const RowSums> rows, Precision precision) const;
   // The sums that the forward's own O and LSE imply, at a tiny part of the cost of `attend`.
   RowSums borrow_sums(int64_t i) const;
+  // The first few rows that give key j over a quarter of their weight.
+  std::vector<int64_t> rows_leaning_on(int64_t j, std::span<const RowSums> rows) const;
 
  private:
+  double score(int64_t i, int64_t j, Position row) const;
+
   const Attention& p_;
   bool backward_;
   int batch_, kv_head_, heads_;

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <set>
 
 #include "cli/failure.h"
 #include "cli/host.h"
@@ -86,8 +87,7 @@ double largest(const Vector& values) {
 }
 
 // Calls `body` on each item. Of two such loops, one inside the other, the outer takes the threads.
-template <class Item, class Body>
-void in_parallel(const std::vector<Item>& items, Body body) {
+void in_parallel(auto& items, auto body) {
 #pragma omp parallel for schedule(dynamic)
   for (size_t n = 0; n < items.size(); n++) body(items[n]);
 }
@@ -105,7 +105,7 @@ class AttentionCheck {
 
   // A key needs the sums of every row. They start as the kernel's, and the rows that we check
   // replace them, so that a check which samples nothing trusts nothing.
-  void check_group(const GroupSample& sample) {
+  void check_group(GroupSample& sample) {
     const Group group(p_, g_, sample.batch, sample.kv_head);
     Sums sums = {std::vector<RowSums>(group.rows())};
     if (has_backward(g_)) {
@@ -113,6 +113,7 @@ class AttentionCheck {
       for (int64_t i = 0; i < group.rows(); i++) sums.exact[i] = group.borrow_sums(i);
     }
     sums.plain = sums.exact;
+    if (std::ssize(sample.rows) < group.rows()) add_leaning_rows(group, sums, sample);
     in_parallel(sample.rows, [&](int64_t i) { check_row(group, i, sums); });
     in_parallel(sample.keys, [&](int64_t j) { check_key(group, j, sums); });
   }
@@ -143,6 +144,18 @@ class AttentionCheck {
                   forward_passed ? "one fp32 LSE is too coarse for the backward to recover P"
                                  : "fp32 is too coarse to hold S and LSE",
                   "; scale the inputs down, and hide keys with -inf");
+  }
+
+  // A borrowed LSE's error goes straight into the reference's P. Where P is large, that would be
+  // held against the kernel, so those rows join the sample.
+  static void add_leaning_rows(const Group& group, const Sums& sums, GroupSample& sample) {
+    std::set<int64_t> rows(sample.rows.begin(), sample.rows.end());
+    in_parallel(sample.keys, [&](int64_t j) {
+      const std::vector<int64_t> leaning = group.rows_leaning_on(j, sums.exact);
+#pragma omp critical
+      rows.insert(leaning.begin(), leaning.end());
+    });
+    sample.rows.assign(rows.begin(), rows.end());
   }
 
   void check_row(const Group& group, int64_t i, Sums& sums) {
@@ -193,12 +206,12 @@ std::string Check::failure() const {
 }
 
 Check check_outputs(const Attention& p, const Gradients& g, double effort) {
-  const std::vector<GroupSample> sample = choose_sample(p, g, effort);
+  std::vector<GroupSample> sample = choose_sample(p, g, effort);
   AttentionCheck checker(p, g);
   if (has_small_groups(p) && sample.size() > 1) {
-    in_parallel(sample, [&](const GroupSample& group) { checker.check_group(group); });
+    in_parallel(sample, [&](GroupSample& group) { checker.check_group(group); });
   } else {
-    for (const GroupSample& group : sample) checker.check_group(group);
+    for (GroupSample& group : sample) checker.check_group(group);
   }
 
   Check check = {.all_rows = int64_t{p.batch} * p.heads * p.seq,

@@ -180,6 +180,14 @@ TEST_CASE("check: a sample has the ends and tile edges, and stays small") {
   CHECK(std::ranges::count_if(keys, [](int64_t j) { return j % 64 == 0; }) > 10);
 }
 
+TEST_CASE("check: an LSE within its own limit is not held against a sampled key") {
+  // Each row puts nearly all its weight on one key, whose dV then feels any error in that LSE.
+  const AttentionJob job =
+      solved(Attention{.seq = 200, .seq_k = 400, .dim = 16, .dtype = Dtype::fp32, .scale = 4});
+  change_all(tensors_of(job.p, job.g).lse, [](float lse) { return lse + 6e-5F; });
+  CHECK(failed(job, little_effort) == "");
+}
+
 TEST_CASE("check: softmax passes short, peaked rows, where dy - y · dy cancels") {
   for (int seed = 0; seed < 300; seed++) {
     const Softmax shape = {
