@@ -36,7 +36,7 @@ Plan plan_passes(const AttentionJob& job, Launch launch) {
   if (!second.status) return second;
 
   // Where the passes disagree, the lower rung can run both.
-  if (second.backend < first.backend) first = second;
+  if (second.backend < first.backend) first = std::move(second);
   launch.backend = first.backend;
   first.workspace_bytes = std::max(plan_forward(job.p, launch).workspace_bytes,
                                    plan_backward(job.p, job.g, launch).workspace_bytes);
