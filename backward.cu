@@ -23,7 +23,7 @@ struct alignas(8) RowSummary {
 
   // For one score of this row, S becomes P and dP becomes dS.
   DEVICE void differentiate(float& S, float& dP, float scale) const {
-    S = fast_exp2(S * (scale * log2_e) - lse2);
+    S = fast_exp2(fmaf(S, scale * log2_e, -lse2));
     dP = S * (dP - delta);
   }
 };
@@ -49,8 +49,8 @@ struct Tensors {
 // There are two stages, so that the next tile can arrive while this one is in use.
 template <class T, int D>
 struct QueryTiles {
-  static constexpr int M = sizeof(T) == 2 && D <= 128 ? 2 : 1;
-  static constexpr int step = rows_in<T, D>(8 << 10);
+  static constexpr int M = has_short_rows<T, D> ? 2 : 1;
+  static constexpr int step = D * sizeof(T) <= 128 ? 64 : small_step<T, D>;
 
   struct {
     Tile<T, step, D> K, V;
@@ -86,7 +86,7 @@ DEVICE void summarise_rows(RowSummary (&summaries)[M][2], Tile<T, 16 * M, D>& dO
 }
 
 template <class T, int D>
-__global__ void __launch_bounds__(max_warps* warp_size)
+__global__ void __launch_bounds__(max_threads)
     query_gradients(const __grid_constant__ Mask mask, const __grid_constant__ Schedule schedule,
                     const __grid_constant__ Tensors<T> t) {
   using Tiles = QueryTiles<T, D>;
@@ -135,14 +135,14 @@ __global__ void __launch_bounds__(max_warps* warp_size)
 // ---- dK and dV: a warp owns 16 M keys, and the block walks down the rows. All is transposed, so
 // that Pᵀ and dSᵀ come out of one product in the layout that the next one wants.
 
-template <class T, int D>
+template <class T, int D, int Br>
 struct KeyTiles {
-  static constexpr int M = sizeof(T) == 2 && D <= 64 ? 2 : 1;
-  static constexpr int step = std::min(32, rows_in<T, D>(8 << 10));
+  static constexpr int M = D * sizeof(T) <= 128 ? 2 : 1;  // it has two sums to hold
+  static constexpr int step = Br;
 
   struct Stage {
-    Tile<T, step, D> Q, dO;
-    RowPair summaries[step / 2];
+    Tile<T, Br, D> Q, dO;
+    RowPair summaries[Br / 2];
   } stages[2];
   struct {
     Tile<T, 16 * M, D> K, V;
@@ -174,12 +174,12 @@ DEVICE void fetch_rows(Stage& stage, const Tensors<T>& t, const Mask& mask, Head
   }
 }
 
-template <class T, int D>
-__global__ void __launch_bounds__(max_warps* warp_size)
+template <class T, int D, int Br>
+__global__ void __launch_bounds__(max_threads)
     key_gradients(const __grid_constant__ Mask mask, const __grid_constant__ Schedule schedule,
                   const __grid_constant__ Tensors<T> t) {
-  using Tiles = KeyTiles<T, D>;
-  constexpr int M = Tiles::M, Br = Tiles::step;
+  using Tiles = KeyTiles<T, D, Br>;
+  constexpr int M = Tiles::M;
   Tiles& shared = shared_memory<Tiles>();
   auto& [K, V] = shared.own[warp()];
 
@@ -241,7 +241,15 @@ void backward(const Attention& p, const Gradients& g, Call& call) {
         .dv = as_tensor<T>(g.dv, p.seq_k, p.dim),
         .summaries = call.take<RowPair>(size_t(p.batch) * p.heads * ceil_div(p.seq, 2))};
     launch_jobs<QueryTiles<T, D>>(query_gradients<T, D>, Walk::along_keys, p, call, t);
-    launch_jobs<KeyTiles<T, D>>(key_gradients<T, D>, Walk::down_rows, p, call, t);
+
+    constexpr int small = small_step<T, D>, large = !is_fp32<T> && D == 128 ? 64 : small;
+    using Small = KeyTiles<T, D, small>;
+    using Large = KeyTiles<T, D, large>;
+    if (suits<Large>(p.seq, call)) {
+      launch_jobs<Large>(key_gradients<T, D, large>, Walk::down_rows, p, call, t);
+    } else {
+      launch_jobs<Small>(key_gradients<T, D, small>, Walk::down_rows, p, call, t);
+    }
   });
 }
 

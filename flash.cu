@@ -22,22 +22,21 @@
 namespace flash::TARGET {
 namespace {
 
-// The tiles are as large as 255 registers a thread and a T4's 64 KB of shared memory allow.
-template <class T, int D>
+template <class T, int D, int Bc>
 struct ForwardTiles {
-  static constexpr int M = sizeof(T) == 2 && D <= 128 ? 2 : 1;  // a warp has 16 M rows
-  static constexpr int step = rows_in<T, D>(sizeof(T) == 2 ? 16 << 10 : 8 << 10);
+  static constexpr int M = has_short_rows<T, D> ? 2 : 1;  // a warp has 16 M rows
+  static constexpr int step = Bc;
 
-  Tile<T, step, D> K, V;
+  Tile<T, Bc, D> K, V;
   Tile<T, 16 * M, D> own[max_warps];  // Q, and in the end O
 };
 
-template <class T, int D>
-__global__ void __launch_bounds__(max_warps* warp_size)
+template <class T, int D, int Bc>
+__global__ void __launch_bounds__(max_threads, D * sizeof(T) <= 128 ? 3 : 2)  // blocks at once
     attend(const __grid_constant__ Mask mask, const __grid_constant__ Schedule schedule,
            Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, Tensor<T> o) {
-  using Tiles = ForwardTiles<T, D>;
-  constexpr int M = Tiles::M, Bc = Tiles::step;
+  using Tiles = ForwardTiles<T, D, Bc>;
+  constexpr int M = Tiles::M;
   auto& [K, V, own] = shared_memory<Tiles>();
   auto& Q = own[warp()];
 
@@ -96,7 +95,15 @@ void forward(const Attention& p, Call& call) {
     const Tensor<const T> k = loadable<T>(p.k, p, p.kv_heads, p.seq_k, call);
     const Tensor<const T> v = loadable<T>(p.v, p, p.kv_heads, p.seq_k, call);
     const Tensor<T> o = as_tensor<T>(p.o, p.seq, p.dim);
-    launch_jobs<ForwardTiles<T, D>>(attend<T, D>, Walk::along_keys, p, call, q, k, v, o);
+    constexpr int small = is_fp32<T> ? small_step<T, D> : 32;
+    constexpr int large = is_fp32<T> || D > 128 ? small : 64;
+    using Small = ForwardTiles<T, D, small>;
+    using Large = ForwardTiles<T, D, large>;
+    if (suits<Large>(p.seq_k, call)) {
+      launch_jobs<Large>(attend<T, D, large>, Walk::along_keys, p, call, q, k, v, o);
+    } else {
+      launch_jobs<Small>(attend<T, D, small>, Walk::along_keys, p, call, q, k, v, o);
+    }
   });
 }
 

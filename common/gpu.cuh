@@ -10,6 +10,8 @@ inline constexpr int warp_size = 32;
 inline constexpr unsigned all_lanes = 0xffffffff;
 
 template <class T>
+inline constexpr bool is_fp32 = std::is_same_v<T, float>;
+template <class T>
 inline constexpr int per_register = sizeof(uint32_t) / sizeof(T);
 
 // Element i of the Ts in a register.

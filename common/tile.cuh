@@ -39,12 +39,6 @@ struct Tile {
   }
 };
 
-// How many rows make a tile of about that many bytes. The tensor cores need at least 16.
-template <class T, int D>
-constexpr int rows_in(int bytes) {
-  return std::max(16, bytes / int(D * sizeof(T)));
-}
-
 // The warps that share the work of a load.
 struct Team {
   int member, size;
@@ -102,7 +96,7 @@ DEVICE void round_into(Tile<T, 16 * M, D>& tile, const Fragments<M, D>& X, float
       T* pair = tile.element(16 * m + 8 * half_of(i), i / 4 * 8, row_of(0), column_of(0));
       const float left = factor * X[m][i];
       const float right = factor * X[m][i + 1];
-      if constexpr (std::is_same_v<T, float>) {
+      if constexpr (is_fp32<T>) {
         store_shared(reinterpret_cast<float2*>(pair), {left, right});
       } else {
         store_shared(reinterpret_cast<uint32_t*>(pair), pack<T>(left, right));

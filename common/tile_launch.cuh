@@ -6,7 +6,14 @@
 
 namespace flash::TARGET {
 
-inline constexpr int max_warps = 4;
+inline constexpr int max_warps = 4, max_threads = max_warps * warp_size;
+
+// Tiles are as large as 255 registers a thread and a T4's 64 KB of shared memory allow. Where
+// rows are short, a warp has room for two fragments of results, and a step for 32 rows or more.
+template <class T, int D>
+inline constexpr bool has_short_rows = D * sizeof(T) <= 256;
+template <class T, int D>
+inline constexpr int small_step = has_short_rows<T, D> ? 32 : 16;
 
 // Calls `body.operator()<T, D>()` with the problem's type, and with the smallest compiled head size
 // that holds its own. Tiles are padded to D columns with zeros, which change no product.
@@ -24,6 +31,13 @@ void with_tile_type(const Attention& p, Body body) {
 template <class Shared>
 size_t shared_bytes(int warps) {
   return offsetof(Shared, own) + warps * sizeof(Shared::own[0]);
+}
+
+// Large steps are faster, unless they would be half empty, or leave no room for a second block.
+template <class Shared>
+bool suits(int length, Call& call) {
+  const bool two_fit = 2 * shared_bytes<Shared>(max_warps) <= shared_memory_limit(call);
+  return two_fit && length > Shared::step / 2;
 }
 
 template <class Shared>

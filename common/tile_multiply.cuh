@@ -25,18 +25,6 @@ DEVICE uint32_t low_part(uint32_t x) {
   return std::bit_cast<uint32_t>(std::bit_cast<float>(x) - std::bit_cast<float>(to_tf32(x)));
 }
 
-// Tensor cores read a float as TF32, with 11 bits. Three products of high and low parts restore
-// fp32's accuracy. They are summed apart from c because the cores round toward zero, and over
-// thousands of keys that bias would add up.
-DEVICE void mma_fp32(float* c, const Operand& a, uint32_t b0, uint32_t b1) {
-  const Operand a_low = {low_part(a[0]), low_part(a[1]), low_part(a[2]), low_part(a[3])};
-  float product[4] = {};
-  mma<float>(product, a_low, b0, b1);
-  mma<float>(product, a, low_part(b0), low_part(b1));
-  mma<float>(product, a, b0, b1);
-  UNROLL for (int i = 0; i < 4; i++) c[i] += product[i];
-}
-
 // Adds A B to 16 columns of C. Each B that is fetched serves all M fragments: shared memory is too
 // slow to keep the tensor cores busy otherwise.
 template <class T, int M, int N>
@@ -44,32 +32,61 @@ DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], co
   UNROLL for (int m = 0; m < M; m++) {
     UNROLL for (int half = 0; half < 2; half++) {
       float* c = &C[m][column / 2 + 4 * half];
-      if constexpr (std::is_same_v<T, float> && mma_reads_tf32) {
-        mma_fp32(c, a[m], b[2 * half], b[2 * half + 1]);
-      } else {
-        mma<T>(c, a[m], b[2 * half], b[2 * half + 1]);
+      const uint32_t b0 = b[2 * half], b1 = b[2 * half + 1];
+      if constexpr (is_fp32<T> && mma_reads_tf32) {
+        // TF32 has 11 bits. Two more products, with the bits that it drops, make that about 21.
+        const Operand a_low = {low_part(a[m][0]), low_part(a[m][1]), low_part(a[m][2]),
+                               low_part(a[m][3])};
+        mma<T>(c, a_low, b0, b1);
+        mma<T>(c, a[m], low_part(b0), low_part(b1));
       }
+      mma<T>(c, a[m], b0, b1);
     }
   }
 }
 
+// The tensor cores round their sums toward zero. With fp32 that bias would show in a long sum, so
+// each short stretch of one starts from zero, and is then added to C in the ordinary way.
+template <class T, int M, int N>
+struct Stretch {
+  Fragments<M, N> sum;
+
+  template <int D>
+  DEVICE Stretch(const Fragments<M, D>& C, int column) {
+    UNROLL for (int m = 0; m < M; m++) {
+      UNROLL for (int i = 0; i < N / 2; i++) sum[m][i] = is_fp32<T> ? 0 : C[m][column / 2 + i];
+    }
+  }
+  template <int D>
+  DEVICE void finish(Fragments<M, D>& C, int column) const {
+    UNROLL for (int m = 0; m < M; m++) {
+      UNROLL for (int i = 0; i < N / 2; i++) {
+        float& c = C[m][column / 2 + i];
+        c = is_fp32<T> ? c + sum[m][i] : sum[m][i];
+      }
+    }
+  }
+};
+
 // A Bᵀ, as in S = Q Kᵀ. Each lane gives `load_matrices` the address of one row of one block.
 template <class T, int Rows, int N, int D>
 DEVICE Fragments<Rows / 16, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, N, D>& B) {
-  Fragments<Rows / 16, N> C = {};
-  constexpr int span =
-      std::min(Tile<T, N, D>::chunks_per_row, 16);  // unrolling further only slows the build
-  ROLLED for (int first = 0; first < A.chunks_per_row; first += span) {
-    UNROLL for (int i = 0; i < span; i += 2) {
-      Operand a[Rows / 16], b;
-      UNROLL for (int m = 0; m < Rows / 16; m++) {
-        load_matrices<false>(a[m], A.at(16 * m, i, lane() % 16, lane() / 16) + first);
+  constexpr int M = Rows / 16;
+  constexpr int chunks = std::min(D / per_chunk<T>, 16);  // in a stretch
+  Fragments<M, N> C = {};
+  ROLLED for (int first = 0; first < D / per_chunk<T>; first += chunks) {
+    Stretch<T, M, N> stretch(C, 0);
+    UNROLL for (int k = 0; k < chunks; k += 2) {
+      Operand a[M], b;
+      UNROLL for (int m = 0; m < M; m++) {
+        load_matrices<false>(a[m], A.at(16 * m, k, lane() % 16, lane() / 16) + first);
       }
       UNROLL for (int n = 0; n < N; n += 16) {
-        load_matrices<false>(b, B.at(n, i, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) + first);
-        accumulate<T>(C, n, a, b);
+        load_matrices<false>(b, B.at(n, k, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) + first);
+        accumulate<T>(stretch.sum, n, a, b);
       }
     }
+    stretch.finish(C, 0);
   }
   return C;
 }
@@ -79,7 +96,7 @@ DEVICE Fragments<Rows / 16, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, 
 template <class T, int N>
 DEVICE void to_operand(Operand& a, const Fragment<N>& P, int k) {
   UNROLL for (int i = 0; i < 4; i++) {
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (is_fp32<T>) {
       a[i] = std::bit_cast<uint32_t>(P[k / 2 + i % 2 * 2 + i / 2]);
     } else {
       a[i] = pack<T>(P[k / 2 + 2 * i], P[k / 2 + 2 * i + 1]);
@@ -91,7 +108,7 @@ DEVICE void to_operand(Operand& a, const Fragment<N>& P, int k) {
 // only 16-bit elements.
 template <class T, int Rows, int D>
 DEVICE void load_transposed(Operand& b, Tile<T, Rows, D>& B, int k, int n) {
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (is_fp32<T>) {
     UNROLL for (int i = 0; i < 4; i++) {
       const float* element = B.element(k, n + i / 2 * 8, column_of(i % 2), lane() / 4);
       b[i] = std::bit_cast<uint32_t>(load_shared(element));
@@ -104,13 +121,18 @@ DEVICE void load_transposed(Operand& b, Tile<T, Rows, D>& B, int k, int n) {
 // C += P B, as in O += P V.
 template <class T, int M, int N, int D>
 DEVICE void multiply_add(Fragments<M, D>& C, const Fragments<M, N>& P, Tile<T, N, D>& B) {
-  UNROLL for (int k = 0; k < N; k += 2 * per_chunk<T>) {
-    Operand a[M], b;
-    UNROLL for (int m = 0; m < M; m++) to_operand<T>(a[m], P[m], k);
-    UNROLL for (int n = 0; n < D; n += 16) {
-      load_transposed(b, B, k, n);
-      accumulate<T>(C, n, a, b);
+  constexpr int columns = is_fp32<T> ? 32 : D;  // at a time: a stretch from zero takes registers
+  UNROLL for (int first = 0; first < D; first += columns) {
+    Stretch<T, M, columns> stretch(C, first);
+    UNROLL for (int k = 0; k < N; k += 2 * per_chunk<T>) {
+      Operand a[M], b;
+      UNROLL for (int m = 0; m < M; m++) to_operand<T>(a[m], P[m], k);
+      UNROLL for (int n = 0; n < columns; n += 16) {
+        load_transposed(b, B, k, first + n);
+        accumulate<T>(stretch.sum, n, a, b);
+      }
     }
+    stretch.finish(C, first);
   }
 }
 

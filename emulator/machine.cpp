@@ -15,7 +15,7 @@
 namespace flash::emulated {
 namespace {
 
-constexpr int max_threads = 1024;
+constexpr int thread_limit = 1024;
 constexpr int banks = 32, bank_bytes = 4;
 constexpr int copy_bytes = 16;
 constexpr int nan_byte = 0xff;  // all ones is a NaN in all three dtypes
@@ -181,7 +181,7 @@ void add(Traffic& total, const Traffic& part) {
 
 void run_grid(const Grid& grid, Call& call, void (*kernel)(const void*), const void* arguments) {
   const Settings chosen = settings;
-  if (grid.blocks < 1 || grid.threads < 1 || grid.threads > max_threads ||
+  if (grid.blocks < 1 || grid.threads < 1 || grid.threads > thread_limit ||
       grid.threads % warp_size != 0 || grid.shared_bytes > chosen.shared_memory_limit) {
     call.fail(Status::device_error,
               "emulator: a grid needs blocks of 1 to 32 whole warps, whose shared memory fits");

@@ -25,7 +25,7 @@ struct Site {
 
 // What an experiment may change about the launches that its own CPU thread makes.
 struct Settings {
-  size_t shared_memory_limit = size_t{163} << 10;  // an A100's
+  size_t shared_memory_limit = size_t{227} << 10;  // an H100's
   bool (*leave_out)(Site) = nullptr;  // asked at each barrier and wait, from many CPU threads
 };
 inline thread_local constinit Settings settings;

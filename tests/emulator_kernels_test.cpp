@@ -84,8 +84,6 @@ TEST_CASE("emulator: tiles fit a T4's 64 KB and a gaming card's 99 KB") {
 }
 
 TEST_CASE("emulator: the swizzle leaves attention's loops no bank conflicts") {
-  const RestoreSettings restore;
-  settings.shared_memory_limit = size_t{227} << 10;  // an H100's, so no block has filler rows
   for (const Dtype dtype : {Dtype::bf16, Dtype::fp32}) {
     for (const int dim : {64, 128, 256}) {
       INFO(size_of(dtype), " bytes an element, dim ", dim);
