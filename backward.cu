@@ -49,18 +49,18 @@ struct Tensors {
 // There are two stages, so that the next tile can arrive while this one is in use.
 template <class T, int D>
 struct QueryTiles {
-  static constexpr int M = has_short_rows<T, D> ? 2 : 1;
-  static constexpr int step = D * sizeof(T) <= 128 ? 64 : small_step<T, D>;
+  static constexpr int M = row_bytes<T, D> <= 256 ? 2 : 1;
+  static constexpr int step_size = row_bytes<T, D> <= 128 ? 64 : small_step<T, D>;
 
   struct {
-    Tile<T, step, D> K, V;
+    Tile<T, step_size, D> K, V;
   } stages[2];
   struct {
     Tile<T, 16 * M, D> Q, dO;
   } own[max_warps];
 };
 
-// Loads the warp's rows of dO, and sums up the two rows that this lane has in each fragment.
+// Loads the warp's rows of dO, and summarises the two rows that this lane has in each fragment.
 template <class T, int M, int D>
 DEVICE void summarise_rows(RowSummary (&summaries)[M][2], Tile<T, 16 * M, D>& dO,
                            Tile<T, 16 * M, D>& O, const Tensors<T>& t, const Attention& p, Head h,
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(max_threads)
     query_gradients(const __grid_constant__ Mask mask, const __grid_constant__ Schedule schedule,
                     const __grid_constant__ Tensors<T> t) {
   using Tiles = QueryTiles<T, D>;
-  constexpr int M = Tiles::M, Bc = Tiles::step;
+  constexpr int M = Tiles::M, Bc = Tiles::step_size;
   Tiles& shared = shared_memory<Tiles>();
   auto& [Q, dO] = shared.own[warp()];
 
@@ -116,11 +116,13 @@ __global__ void __launch_bounds__(max_threads)
     const Step next = tiles.next();
     if (next) fetch(shared.stages[stage ^ 1], next);
 
-    Fragments<M, Bc> P = multiply_transposed(Q, K);  // S = Q Kᵀ
+    Fragments<M, Bc> P = multiply_transposed(Q, K);  // S = Q Kᵀ, soon to be P
     if (step.partial) {
-      UNROLL for (int m = 0; m < M; m++) mask.apply(P[m], job, row + 16 * m, step.tile * Bc);
+      UNROLL for (int m = 0; m < M; m++) {
+        mask.apply(P[m], job, opaque(row) + 16 * m, step.tile * Bc);
+      }
     }
-    Fragments<M, Bc> dS = multiply_transposed(dO, V);  // dP = dO Vᵀ
+    Fragments<M, Bc> dS = multiply_transposed(dO, V);  // dP = dO Vᵀ, soon to be dS
     UNROLL for (int m = 0; m < M; m++) {
       UNROLL for (int i = 0; i < P[m].size; i++) {
         summaries[m][half_of(i)].differentiate(P[m][i], dS[m][i], mask.scale);
@@ -137,8 +139,8 @@ __global__ void __launch_bounds__(max_threads)
 
 template <class T, int D, int Br>
 struct KeyTiles {
-  static constexpr int M = D * sizeof(T) <= 128 ? 2 : 1;  // it has two sums to hold
-  static constexpr int step = Br;
+  static constexpr int M = row_bytes<T, D> <= 128 ? 2 : 1;  // it has two sums to hold
+  static constexpr int step_size = Br;
 
   struct Stage {
     Tile<T, Br, D> Q, dO;
@@ -210,6 +212,7 @@ __global__ void __launch_bounds__(max_threads)
       }
     }
     Fragments<M, Br> dS = multiply_transposed(V, dO);  // dPᵀ = V dOᵀ
+    // A lane's four elements of each 8 columns belong to one pair of query rows.
     UNROLL for (int slice = 0; slice < P[0].size; slice += 4) {
       const RowPair pair = load_shared(&summaries[column_of(slice) / 2]);
       UNROLL for (int m = 0; m < M; m++) {
@@ -242,7 +245,9 @@ void backward(const Attention& p, const Gradients& g, Call& call) {
         .summaries = call.take<RowPair>(size_t(p.batch) * p.heads * ceil_div(p.seq, 2))};
     launch_jobs<QueryTiles<T, D>>(query_gradients<T, D>, Walk::along_keys, p, call, t);
 
-    constexpr int small = small_step<T, D>, large = !is_fp32<T> && D == 128 ? 64 : small;
+    // Br, the rows in a step. A large one pays only at D = 128, where a warp has one fragment.
+    constexpr int small = small_step<T, D>;
+    constexpr int large = !is_fp32<T> && D == 128 ? 64 : small;
     using Small = KeyTiles<T, D, small>;
     using Large = KeyTiles<T, D, large>;
     if (suits<Large>(p.seq, call)) {

@@ -22,17 +22,22 @@
 namespace flash::TARGET {
 namespace {
 
+// A block's shared memory.
 template <class T, int D, int Bc>
 struct ForwardTiles {
-  static constexpr int M = has_short_rows<T, D> ? 2 : 1;  // a warp has 16 M rows
-  static constexpr int step = Bc;
+  static constexpr int M = row_bytes<T, D> <= 256 ? 2 : 1;  // a warp has 16 M rows
+  static constexpr int step_size = Bc;
 
   Tile<T, Bc, D> K, V;
   Tile<T, 16 * M, D> own[max_warps];  // Q, and in the end O
 };
 
+// While one block is in its softmax, the others on its multiprocessor keep the tensor cores busy.
+template <class T, int D>
+constexpr int blocks_at_once = row_bytes<T, D> <= 128 ? 3 : 2;
+
 template <class T, int D, int Bc>
-__global__ void __launch_bounds__(max_threads, D * sizeof(T) <= 128 ? 3 : 2)  // blocks at once
+__global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
     attend(const __grid_constant__ Mask mask, const __grid_constant__ Schedule schedule,
            Tensor<const T> q, Tensor<const T> k, Tensor<const T> v, Tensor<T> o) {
   using Tiles = ForwardTiles<T, D, Bc>;
@@ -95,6 +100,8 @@ void forward(const Attention& p, Call& call) {
     const Tensor<const T> k = loadable<T>(p.k, p, p.kv_heads, p.seq_k, call);
     const Tensor<const T> v = loadable<T>(p.v, p, p.kv_heads, p.seq_k, call);
     const Tensor<T> o = as_tensor<T>(p.o, p.seq, p.dim);
+
+    // Bc, the keys in a step. Only 16-bit heads of up to 128 have registers for a large one.
     constexpr int small = is_fp32<T> ? small_step<T, D> : 32;
     constexpr int large = is_fp32<T> || D > 128 ? small : 64;
     using Small = ForwardTiles<T, D, small>;

@@ -26,6 +26,13 @@ DEVICE uint32_t pack(float low, float high) {
 #endif
 }
 
+// x itself, but the compiler cannot tell. What a rare branch in a loop computes from it stays in
+// that branch, instead of being worked out beforehand and held in registers all along.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // Plain loads and stores. They have names so that the emulator can count them.
 template <class T>
 DEVICE T load_global(const T* from) {

@@ -8,12 +8,12 @@ namespace flash::TARGET {
 
 inline constexpr int max_warps = 4, max_threads = max_warps * warp_size;
 
-// Tiles are as large as 255 registers a thread and a T4's 64 KB of shared memory allow. Where
-// rows are short, a warp has room for two fragments of results, and a step for 32 rows or more.
+// A kernel's tiles are as large as 255 registers a thread and a T4's 64 KB of shared memory allow,
+// so the longer a row is, the fewer rows they have.
 template <class T, int D>
-inline constexpr bool has_short_rows = D * sizeof(T) <= 256;
+inline constexpr int row_bytes = D * sizeof(T);
 template <class T, int D>
-inline constexpr int small_step = has_short_rows<T, D> ? 32 : 16;
+inline constexpr int small_step = row_bytes<T, D> <= 256 ? 32 : 16;
 
 // Calls `body.operator()<T, D>()` with the problem's type, and with the smallest compiled head size
 // that holds its own. Tiles are padded to D columns with zeros, which change no product.
@@ -37,7 +37,7 @@ size_t shared_bytes(int warps) {
 template <class Shared>
 bool suits(int length, Call& call) {
   const bool two_fit = 2 * shared_bytes<Shared>(max_warps) <= shared_memory_limit(call);
-  return two_fit && length > Shared::step / 2;
+  return two_fit && length > Shared::step_size / 2;
 }
 
 template <class Shared>
@@ -52,15 +52,15 @@ int choose_warps(int length, Call& call) {
 }
 
 // Launches kernel(mask, schedule, arguments...) with a block for each job. Each warp owns 16 M of
-// the job's rows, and the block walks along the keys `Shared::step` at a time; or the reverse.
+// the job's rows, and the block walks along the keys `Shared::step_size` at a time; or the reverse.
 template <class Shared, class Kernel, class... Arguments>
 void launch_jobs(Kernel kernel, Walk walk, const Attention& p, Call& call,
                  const Arguments&... arguments) {
   const bool owns_rows = walk == Walk::along_keys;
   const int warps = choose_warps<Shared>(owns_rows ? p.seq : p.seq_k, call);
   const int owned = warps * 16 * Shared::M;
-  const Mask mask = owns_rows ? prepare_mask(p, owned, Shared::step, call)
-                              : prepare_mask(p, Shared::step, owned, call);
+  const Mask mask = owns_rows ? prepare_mask(p, owned, Shared::step_size, call)
+                              : prepare_mask(p, Shared::step_size, owned, call);
   const Schedule schedule = prepare_schedule(mask, walk, owns_rows ? p.heads : p.kv_heads, call);
   const Grid grid = {schedule.jobs, warps * warp_size, shared_bytes<Shared>(warps)};
   launch(kernel, grid, call, mask, schedule, arguments...);

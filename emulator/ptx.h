@@ -14,6 +14,8 @@ uint32_t pack(float low, float high) {
   return round_to<T>(low).bits | uint32_t{round_to<T>(high).bits} << 16;
 }
 
+inline int opaque(int x) { return x; }
+
 // One load or store of 1, 2, 4, 8 or 16 bytes, which must be aligned to its size.
 
 template <class T>
