@@ -14,7 +14,7 @@
 //   warp │ Q │    │done│ S  │    │    │     │ O │
 //        └───┘    └────┴────┴────┴────┘     └───┘
 //
-// Loads hide behind arithmetic: V arrives during Q Kᵀ, and the next K during the softmax and P V.
+// Loads hide behind arithmetic: V arrives during Q Kᵀ and the softmax, and the next K during P V.
 #include "common/online_softmax.cuh"
 #include "common/tile_launch.cuh"
 #include "common/tile_multiply.cuh"
@@ -70,16 +70,16 @@ __global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
     if (step.partial) {
       UNROLL for (int m = 0; m < M; m++) mask.apply(S[m], job, row + 16 * m, step.tile * Bc);
     }
+    UNROLL for (int m = 0; m < M; m++) {
+      softmax[m].absorb(S[m]);                              // the max and sum move on; S becomes P
+      if (softmax[m].max_rose()) softmax[m].rescale(O[m]);  // O shrinks to match
+    }
 
     wait_for_all_copies();
     __syncthreads();  // V is here, and every warp is done with K
     step = tiles.next();
     if (step) load(K, keys, step.tile * Bc, whole_block());
 
-    UNROLL for (int m = 0; m < M; m++) {
-      softmax[m].absorb(S[m]);                              // the max and sum move on; S becomes P
-      if (softmax[m].max_rose()) softmax[m].rescale(O[m]);  // O shrinks to match
-    }
     multiply_add(O, S, V);  // O += P V
   }
 
