@@ -28,6 +28,12 @@ Status find_gpu() {
 #endif
 }
 
+// hopper's tiles have at least 64 rows and 64 keys. Most of one would be filler.
+template <class Problem, class... Rest>
+bool is_short(const Problem& p, const Rest&... /*gradients*/) {
+  return p.seq <= 32 && p.seq_k <= 32;
+}
+
 // One pass of one operation, as each rung implements it.
 template <class... Problem>
 struct Pass {
@@ -60,6 +66,7 @@ struct Pass {
     if (launch.backend != Backend::automatic) return ask(launch.backend, "asked for", p..., launch);
     if (!launch.on_gpu) return ask(Backend::cpu, "the tensors are on the host", p..., launch);
     if (!hopper) return ask(Backend::cuda, "the highest rung for this job", p..., launch);
+    if (is_short(p...)) return ask(Backend::cuda, "its tiles suit short sequences", p..., launch);
     Plan best = ask(Backend::hopper, "the fastest rung", p..., launch);
     return best.status ? best : ask(Backend::cuda, best.status.message, p..., launch);
   }

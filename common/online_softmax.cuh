@@ -12,21 +12,33 @@ struct OnlineSoftmax {
   float scale;  // positive: the softmax is of scale · S
   float m[2] = {-INFINITY, -INFINITY};
   float l[2] = {0, 0};  // this lane's share; the quad adds up once, at the end
-  float shrink[2] = {0, 0};
+  float shrink[2] = {}, factor[2] = {}, offset[2] = {};  // for the tile in hand
 
   // m and l move on, and S becomes P = exp(S - m).
   template <int N>
   DEVICE void absorb(Fragment<N>& S) {
-    float m_new[2] = {m[0], m[1]}, factor[2], offset[2];
-    UNROLL for (int i = 0; i < S.size; i++) m_new[half_of(i)] = fmaxf(m_new[half_of(i)], S[i]);
+    raise_max(S);
+    exponentiate(S);
+  }
+
+  template <int N>
+  DEVICE void raise_max(const Fragment<N>& S) {
+    // One running maximum would make each step wait for the last, so a row keeps four.
+    Fragment<16> top;
+    UNROLL for (int i = 0; i < S.size; i++) top[i % 8] = i < 8 ? S[i] : fmaxf(top[i % 8], S[i]);
+    UNROLL for (int i = 0; i < 4; i++) top[i] = fmaxf(top[i], top[i + 4]);
     UNROLL for (int r = 0; r < 2; r++) {
-      m_new[r] = quad_max(m_new[r]);
-      factor[r] = base2_scale(m_new[r]);
-      offset[r] = m_new[r] == -INFINITY ? 0 : __fmul_rn(m_new[r], factor[r]);  // not -inf - -inf
+      const float m_new = quad_max(fmaxf(fmaxf(m[r], top[2 * r]), top[2 * r + 1]));
+      factor[r] = base2_scale(m_new);
+      offset[r] = m_new == -INFINITY ? 0 : __fmul_rn(m_new, factor[r]);  // -inf - -inf is NaN
       shrink[r] = fast_exp2(__fmul_rn(m[r], factor[r]) - offset[r]);
-      m[r] = m_new[r];
+      m[r] = m_new;
       l[r] *= shrink[r];
     }
+  }
+
+  template <int N>
+  DEVICE void exponentiate(Fragment<N>& S) {
     UNROLL for (int i = 0; i < S.size; i++) {
       S[i] = fast_exp2(fmaf(S[i], factor[half_of(i)], -offset[half_of(i)]));
       l[half_of(i)] += S[i];
@@ -49,8 +61,7 @@ struct OnlineSoftmax {
   // O shrinks to match the last tile absorbed.
   template <int D>
   DEVICE void rescale(Fragment<D>& O) const {
-    UNROLL for (int i = 0; i < O.size; i++)
-      O[i] *= shrink[half_of(i)];
+    UNROLL for (int i = 0; i < O.size; i++) O[i] *= shrink[half_of(i)];
   }
 
   // O /= l, and lse[row] = m + log l for the first `rows` rows. A row that saw no key has l = 0,

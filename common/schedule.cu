@@ -4,9 +4,6 @@
 
 #include "common/schedule.cuh"
 
-#ifndef ENOUGH
-#define ENOUGH 512
-#endif
 namespace flash::TARGET {
 namespace {
 
@@ -64,11 +61,12 @@ __global__ void count_tiles(const __grid_constant__ Mask mask,
   const auto [index, table, tile] = my_place(schedule.strips);
   if (table >= mask.tables()) return;
   const Job job{{0, 0, 0, table}, {tile, 0, schedule.steps}};
-  CountedStrip result{{tile, 0, 0}, 0};
+  CountedStrip result{{tile, schedule.steps, 0}, 0};
   VisibleTiles tiles(mask, schedule, job);
   while (const Step step = tiles.next()) {
-    if (result.visible_tiles++ == 0) result.strip.begin = step.tile;
-    result.strip.end = step.tile + 1;
+    result.strip.begin = std::min(result.strip.begin, step.tile);
+    result.strip.end = std::max(result.strip.end, step.tile + 1);
+    result.visible_tiles++;
   }
   if (lane() == 0) counted[index] = result;
 }
@@ -88,10 +86,10 @@ __global__ void rank_strips(Schedule schedule, int tables, const CountedStrip* c
   if (lane() == 0) schedule.longest_first[table_start + rank] = mine.strip;
 }
 
-// Strips of equal length can go head by head. Unequal ones are mixed over enough heads for the
-// short strips to even out the long, but no more than can keep what they walk over in L2.
-int heads_in_a_group(const Mask& mask, const Schedule& schedule) {
-  constexpr int64_t enough_jobs = ENOUGH, cache_bytes = 32 << 20;
+// Strips of equal length need no mixing. Unequal ones need about two jobs for each SM of a large
+// GPU to even out, as long as all that those jobs walk over can stay in L2.
+int heads_to_mix(const Mask& mask, const Schedule& schedule) {
+  constexpr int64_t enough_jobs = 256, cache_bytes = 32 << 20;
   const Attention& p = mask.p;
   if (!p.causal && !mask.tables()) return 1;
   // Along the keys that is K and V. Down the rows it is Q, dO and a float sum for dQ.
@@ -101,9 +99,8 @@ int heads_in_a_group(const Mask& mask, const Schedule& schedule) {
                                     : p.seq * (row_bytes + p.dim * 4) * (p.heads / p.kv_heads);
   const int64_t fit =
       std::max<int64_t>(cache_bytes * schedule.heads / p.kv_heads / kv_head_bytes, 1);
-  const int all = p.batch * schedule.heads;
-  const int most = int(std::min(fit, ceil_div(enough_jobs, schedule.strips)));
-  return ceil_div(all, ceil_div(all, most));  // groups of equal size
+  const int64_t all = int64_t{p.batch} * schedule.heads;
+  return int(std::min({all, fit, ceil_div(enough_jobs, schedule.strips)}));
 }
 
 }  // namespace
@@ -132,7 +129,7 @@ Mask prepare_mask(const Attention& p, int Br, int Bc, Call& call) {
 Schedule prepare_schedule(const Mask& mask, Walk walk, int heads, Call& call) {
   Schedule schedule{walk, heads, mask.row_tiles, mask.key_tiles};
   if (walk == Walk::down_rows) std::swap(schedule.strips, schedule.steps);
-  schedule.group = heads_in_a_group(mask, schedule);
+  schedule.mixed_heads = heads_to_mix(mask, schedule);
   schedule.jobs = int64_t{mask.p.batch} * heads * schedule.strips;
   if (schedule.jobs > max_length) call.fail(Status::bad_input, "over 2^30 tiles: split the batch");
   if (!mask.tables()) return schedule;

@@ -21,15 +21,17 @@ struct Schedule {
   Walk walk;
   int heads;  // in each batch: p.heads, p.kv_heads, or anything between that kv_heads divides
   int strips, steps;  // strips in a head, and tiles in a strip
-  int group;          // this many heads are in progress together, and share the L2 cache
+  int mixed_heads;    // see `job`
   int64_t jobs;
   Strip* longest_first = nullptr;  // [table][strip], if the mask has tables
 
+  // Head by head, so that the jobs in progress share their inputs through the L2 cache. Only the
+  // last few heads are mixed, which saves all of their short jobs for the end.
   DEVICE Job job(const Mask& mask, int index) const {
-    const int first_head = index / (group * strips) * group;
-    const int heads_here = std::min(group, mask.p.batch * heads - first_head);
-    const int place = index - first_head * strips;
-    const int rank = place / heads_here, flat_head = first_head + place % heads_here;
+    const int first_mixed = mask.p.batch * heads - mixed_heads,
+              place = index - first_mixed * strips;
+    const int flat_head = place < 0 ? index / strips : first_mixed + place % mixed_heads;
+    const int rank = place < 0 ? index % strips : place / mixed_heads;
     const int head = flat_head % heads;
     const Head h = mask.head(flat_head / heads, head, head / (heads / mask.p.kv_heads));
     if (longest_first) return {h, longest_first[int64_t{h.table} * strips + rank]};
@@ -37,7 +39,7 @@ struct Schedule {
   }
 
   DEVICE Visibility visibility(const Mask& mask, int table, int strip, int step) const {
-    if (step >= steps) return Visibility::hidden;
+    if (step < 0 || step >= steps) return Visibility::hidden;
     const bool along_keys = walk == Walk::along_keys;
     return mask.visibility(table, along_keys ? strip : step, along_keys ? step : strip);
   }
@@ -58,26 +60,32 @@ struct Step {
 class VisibleTiles {
  public:
   DEVICE VisibleTiles(const Mask& mask, const Schedule& schedule, const Job& job)
-      : mask(mask), schedule(schedule), job(job), first(job.begin - warp_size) {}
+      : mask(mask), schedule(schedule), job(job), first(-warp_size) {}
 
   DEVICE Step next() {
     while (visible == 0) {
       first += warp_size;
-      if (first >= job.end) return {};
-      const Visibility seen = schedule.visibility(mask, job.table, job.tile, first + lane());
+      if (first >= job.end - job.begin) return {};
+      const Visibility seen = schedule.visibility(mask, job.table, job.tile, tile(first + lane()));
       visible = __ballot_sync(all_lanes, seen != Visibility::hidden);
       partial = __ballot_sync(all_lanes, seen == Visibility::partial);
     }
     const int bit = __ffs(int(visible)) - 1;
     visible &= visible - 1;
-    return {first + bit, (partial >> bit & 1) != 0};
+    return {tile(first + bit), (partial >> bit & 1) != 0};
   }
 
  private:
+  // Keys are walked from the first and rows from the last. Those ends of the causal triangle are
+  // common to all jobs, which then keep in step and read the same tiles at the same time.
+  DEVICE int tile(int i) const {
+    return schedule.walk == Walk::along_keys ? job.begin + i : job.end - 1 - i;
+  }
+
   const Mask& mask;
   const Schedule& schedule;
   const Job& job;
-  int first;                          // bit i of the next two describes tile first + i
+  int first;                          // bit i of the next two describes tile(first + i)
   uint32_t visible = 0, partial = 0;  // visited tiles are cleared from `visible`
 };
 

@@ -11,18 +11,6 @@
 #include "hopper/host.cuh"
 #include "hopper/prepare.cuh"
 
-#ifndef QS64
-#define QS64 2
-#endif
-#ifndef WINDOW
-#define WINDOW 2
-#endif
-#ifndef WAITDP
-#define WAITDP 1
-#endif
-#ifndef MERGE
-#define MERGE 0
-#endif
 namespace flash::gpu::hopper {
 namespace {
 
@@ -38,7 +26,14 @@ struct Backward {
   static constexpr int Br = D == 64 ? 128 : 64, Bc = share_keys ? 64 : 128;
   static constexpr int my_rows = share_keys ? Br / 2 : Br, my_columns = share_keys ? D / 2 : D;
   static constexpr int dq_columns = D == 80 ? 80 : 64;  // dQ is made 64 rows of these at a time
-  static constexpr int stages = D == 64 ? QS64 : 2;
+  static constexpr int stages = 2;
+  // At head size 64 the exponentials take nearly half as long as the products, so the consumers do
+  // them in turn: then one of them always has work for the tensor cores.
+#ifdef ALLBATON
+  static constexpr bool short_of_exp = true;
+#else
+  static constexpr bool short_of_exp = D == 64;
+#endif
   using Problem = BackwardProblem<D, Br>;
 
   struct Visit {
@@ -74,39 +69,42 @@ struct Backward {
     load_bytes(stats[turn % stages], p.stats + head * p.mask.row_tiles + from.row / Br, landed);
   }
 
-  // K and V have no second buffer, so they come as far as L2 while the last job finishes.
+  DEVICE static Place keys_of(const Job& job) { return {job.batch, job.kv_head, job.tile * Bc}; }
+
+  // K and V have no second buffer, so they come as far as L2 while the job before finishes.
+  DEVICE void prefetch_keys(const Problem& p, const Job& job) {
+    if (!elected()) return;
+    K.prefetch(p.k, keys_of(job));
+    V.prefetch(p.v, keys_of(job));
+  }
+
   DEVICE void load_keys(const Problem& p, const Job& job, unsigned n) {
-    const Place from{job.batch, job.kv_head, job.tile * Bc};
+    p.dq_sums.wait_for_slot(flat_head(p, job));  // the job must not start without one
     kv.wait_empty(n);
     if (!elected()) return;
     kv.full(n).arrive_expecting(2 * sizeof K);
-    K.load(p.k, from, kv.full(n));
-    V.load(p.v, from, kv.full(n));
+    K.load(p.k, keys_of(job), kv.full(n));
+    V.load(p.v, keys_of(job), kv.full(n));
   }
 
   // Even the first job comes by ticket, so no block waits for one that has yet to be started.
   DEVICE void produce(const Problem& p) {
     const int group = p.dq_sums.group;
     unsigned turn = 0;
-    for (unsigned n = 0;; n++) {
-      const int index = take_ticket(p.dq_sums.jobs_taken());
-      if (index >= p.schedule.jobs) break;
+    int index = take_ticket(p.dq_sums.jobs_taken());
+    for (unsigned n = 0; index < p.schedule.jobs; n++) {
       const Job job = p.schedule.job(p.mask, index);
       jobs[n % backlog] = job;
-#ifndef NOPREFETCH
-      if (elected()) {
-        K.prefetch(p.k, {job.batch, job.kv_head, job.tile * Bc});
-        V.prefetch(p.v, {job.batch, job.kv_head, job.tile * Bc});
-      }
-#endif
-      p.dq_sums.wait_for_slot(flat_head(p, job));
+      prefetch_keys(p, job);
       const unsigned first_turn = turn;
       for (int i = 0; i < group; i++) {
         const int head = job.head * group + i, slot = p.dq_sums.first_slot(flat_head(p, job)) + i;
         VisibleTiles tiles(p.mask, p.schedule, job);
         for (Step step = first_step(tiles), next; step; step = next, turn++) {
           next = tiles.next();
-          visits[turn % backlog] = {Note::of(step, !next && i + 1 == group), head, slot};
+          const bool last = !next && i + 1 == group;
+          if (last) index = take_ticket(p.dq_sums.jobs_taken());
+          visits[turn % backlog] = {Note::of(step, last), head, slot};
           load_rows(p, {job.batch, head, step.tile * Br}, turn);
           if (turn == first_turn) load_keys(p, job, n);
         }
@@ -117,100 +115,131 @@ struct Backward {
     if (elected()) q.full(turn).arrive();
   }
 
-  // One tile of rows passes one consumer's keys. Returns whether it was the job's last.
-  DEVICE bool step(Fragment<my_columns>& dK, Fragment<my_columns>& dV, const Problem& p, const Job& job, int me, unsigned turn, Fragment<my_rows>& S) {
-    const int key = share_keys ? 0 : me * warpgroup_rows, warp_key = key + 16 * (warp() % 4);
-    const int row = share_keys ? me * my_rows : 0, column = share_keys ? me * my_columns : 0;
-    const int stage = turn % stages;
-    const RowStats<Br>& rows = stats[stage];
-    const Visit& visit = visits[turn % backlog];
+  // A consumer's part of a job: where its keys, rows and columns start, and its dK and dV.
+  struct Share {
+    int key, row, column;
+    int first_stat;  // of this lane's, in a tile's RowStats
+    Baton<consumers> exp_unit;
+    Fragment<my_columns> dK = {}, dV = {};
 
-    Fragment<my_rows> dP;
-    if (!MERGE) {
-      q.wait_full(turn);
-      start_multiply_transposed<D>(S, K.from(key), Q[stage].from(row));  // Sᵀ = K Qᵀ
-    }
+    DEVICE int warp_key() const { return key + 16 * (warp() % 4); }
+  };
+
+  // Pᵀ = exp(Sᵀ - lse). It is rounded at once: there are no registers for both S and dP.
+  DEVICE Rounded<T, my_rows> recompute_P(const Share& my, const Mask& mask, const Job& job,
+                                         unsigned turn) {
+    const Visit& visit = visits[turn % backlog];
+    Fragment<my_rows> S;
+    start_multiply_transposed<D>(S, K.from(my.key), Q[turn % stages].from(my.row));  // Sᵀ = K Qᵀ
+    if (!short_of_exp) ds.wait_empty(turn);
     const Note note = visit.note.read();
-    if (!MERGE) {
-      ds.wait_empty(turn);
-      wait_for<0>(S);
-    }
+    Fragment<my_rows> lse;
+    const auto read_lse = [&] {
+      UNROLL for (int i = 0; i < S.size; i++) lse[i] =
+          stats[turn % stages].lse[my.first_stat + column_from_first(i)];
+    };
+#ifdef EARLY
+    read_lse();
+#endif
+    wait_for<0>(S);
     if (note.partial()) {
       const Head head{job.batch, visit.head, job.kv_head, job.table};
-      p.mask.apply_transposed(S, head, note.tile() * Br + row, job.tile * Bc + warp_key);
+      mask.apply_transposed(S, head, note.tile() * Br + my.row, job.tile * Bc + my.warp_key());
     }
-    UNROLL for (int i = 0; i < S.size; i++) {
-      S[i] = fast_exp2(S[i] * (p.mask.scale * log2_e) - rows.lse[row + column_of(i)]);
-    }
-    Rounded<T, my_rows> P(S);  // S and dP together would not leave room for dK and dV
-    UNROLL for (uint32_t& pair : P.pairs) asm volatile("" : "+r"(pair));
-    start_multiply_transposed<D>(dP, V.from(key), dO[stage].from(row));  // dPᵀ = V dOᵀ
-    if constexpr (share_keys) {
-      dS[2 + turn % 2].put(P, warp_key, row);
-      wait_for<0>(dP);
-    } else {
-      start_multiply_add<Br>(dV, P, dO[stage].from());  // dV += Pᵀ dO
-      wait_for<WAITDP>(dP);
-    }
-    UNROLL for (int i = 0; i < dP.size; i++) dP[i] = P[i] * (dP[i] - rows.delta[row + column_of(i)]);
-    const Rounded<T, my_rows> my_dS(dP);
-#ifdef LATEPUT
-    if constexpr (!share_keys) start_multiply_add<Br>(dK, my_dS, Q[stage].from());
+#ifndef EARLY
+    read_lse();
 #endif
-    dS[turn % 2].put(my_dS, warp_key, row);
+    if (short_of_exp) my.exp_unit.take();
+    UNROLL for (int i = 0; i < S.size; i++) S[i] =
+        fast_exp2(fmaf(S[i], mask.scale * log2_e, -lse[i]));
+    Rounded<T, my_rows> P(S);
+    P.pin();
+    if (short_of_exp) {
+      ds.wait_empty(turn);  // here, it stops ptxas from starting dP early and spilling registers
+      my.exp_unit.pass();
+    }
+    return P;
+  }
+
+  // dSᵀ = Pᵀ ∘ (dPᵀ - delta)
+  DEVICE Rounded<T, my_rows> differentiate(const Share& my, const Rounded<T, my_rows>& P,
+                                           Fragment<my_rows>& dP, unsigned turn) {
+    const float* delta = stats[turn % stages].delta + my.first_stat;
+    UNROLL for (int i = 0; i < dP.size; i++) dP[i] = P[i] * (dP[i] - delta[column_from_first(i)]);
+    return Rounded<T, my_rows>(dP);
+  }
+
+  DEVICE void pass_on(const Share& my, const Rounded<T, my_rows>& my_dS, unsigned turn) {
+    dS[turn % 2].put(my_dS, my.warp_key(), my.row);
     ds.publish(turn);
+  }
+
+  // One tile of rows passes one consumer's keys. Returns whether it was the job's last.
+  DEVICE bool step(Share& my, const Mask& mask, const Job& job, unsigned turn) {
+    const auto &Q_tile = Q[turn % stages], &dO_tile = dO[turn % stages];
+    Fragment<my_rows> dP;
+    q.wait_full(turn);
     if constexpr (share_keys) {
-      ds.wait_full(turn);
-      start_multiply_add<Br>(dV, dS[2 + turn % 2].from(), dO[stage].from(0, column));
-      start_multiply_add<Br>(dK, dS[turn % 2].from(), Q[stage].from(0, column));
+      start_multiply_transposed<D>(dP, V.from(), dO_tile.from(my.row));
+      const auto P = recompute_P(my, mask, job, turn);
+      wait_for<0>(dP);
+      dS[2 + turn % 2].put(P, my.warp_key(), my.row);
+      pass_on(my, differentiate(my, P, dP, turn), turn);
+      ds.wait_full(turn);  // the other consumer's half
+      start_multiply_add<Br>(my.dV, dS[2 + turn % 2].from(), dO_tile.from(0, my.column));
+      start_multiply_add<Br>(my.dK, dS[turn % 2].from(), Q_tile.from(0, my.column));
     } else {
-#ifndef LATEPUT
-      start_multiply_add<Br>(dK, my_dS, Q[stage].from());  // dK += dSᵀ Q
+      const auto P = recompute_P(my, mask, job, turn);
+      start_multiply_transposed<D>(dP, V.from(my.key), dO_tile.from());  // dPᵀ = V dOᵀ
+      start_multiply_add<Br>(my.dV, P, dO_tile.from());                  // dV += Pᵀ dO
+      wait_for<1>(dP);
+      const auto my_dS = differentiate(my, P, dP, turn);
+#ifdef EARLYPUT
+      pass_on(my, my_dS, turn);
+#endif
+      start_multiply_add<Br>(my.dK, my_dS, Q_tile.from());  // dK += dSᵀ Q
+#ifndef EARLYPUT
+      pass_on(my, my_dS, turn);
 #endif
     }
-    if (MERGE) {
-      if (!note.last()) q.wait_full(turn + 1);
-      start_multiply_transposed<D>(S, K.from(key), Q[(turn + 1) % stages].from(row));
-    }
-    wait_for<MERGE>(dK);
-    pin(dV);
+    const Note note = visits[turn % backlog].note.read();
+    wait_for<0>(my.dK);
+    pin(my.dV.x);
     q.release(turn);
     if (share_keys) ds.release(turn);
-    if (MERGE) {
-      if (!note.last()) ds.wait_empty(turn + 1);
-      wait_for<0>(S);
-    }
     return note.last();
   }
 
+  DEVICE void write(Share& my, const Problem& p, const Job& job) {
+    UNROLL for (int i = 0; i < my.dK.size; i++) my.dK[i] *= p.mask.p.scale;
+    const int key = job.tile * Bc + my.warp_key();
+    if (p.dk_sum.data) {
+      const int head = job.batch * p.mask.p.kv_heads + job.kv_head;
+      add_to_sum(p.dv_sum.at(head, key / 16, my.column), my.dV);
+      add_to_sum(p.dk_sum.at(head, key / 16, my.column), my.dK);
+    } else {
+      outbox.write(my.dV, p.dv, {job.batch, job.kv_head, key}, my.column);
+      outbox.write(my.dK, p.dk, {job.batch, job.kv_head, key}, my.column);
+    }
+  }
+
+  // `n` counts this block's jobs, and `turn` its tiles.
   DEVICE void consume(const Problem& p, int me) {
+    const Baton<consumers> exp_unit(me);
+    const int key = share_keys ? 0 : me * warpgroup_rows;
+    const int row = share_keys ? me * my_rows : 0, column = share_keys ? me * my_columns : 0;
+    // The shuffle changes nothing, but without it ptxas would work this out afresh at every step.
+    const int first_stat = row + (__shfl_xor_sync(all_lanes, column_of(0), 4) & 6);
     unsigned turn = 0;
     for (unsigned n = 0;; n++) {
       q.wait_full(turn);
       if (!visits[turn % backlog].note.read()) break;
       const Job& job = jobs[n % backlog];
-      Fragment<my_columns> dK = {}, dV = {};
+      Share my{key, row, column, first_stat, exp_unit};
       kv.wait_full(n);
-      Fragment<my_rows> S;
-      if (MERGE) {
-        start_multiply_transposed<D>(S, K.from(share_keys ? 0 : me * 64), Q[turn % stages].from(share_keys ? me * my_rows : 0));
-        ds.wait_empty(turn);
-        wait_for<0>(S);
-      }
-      while (!step(dK, dV, p, job, me, turn++, S)) {}
+      for (bool last = false; !last; turn++) last = step(my, p.mask, job, turn);
       kv.release(n);
-
-      UNROLL for (int i = 0; i < dK.size; i++) dK[i] *= p.mask.p.scale;
-      const int key = job.tile * Bc + 16 * (warp() % (Bc / 16));
-      const int column = share_keys ? me * my_columns : 0;
-      if (p.dk_sum.data) {
-        const int head = job.batch * p.mask.p.kv_heads + job.kv_head;
-        add_to_sum(p.dv_sum.at(head, key / 16, column), dV);
-        add_to_sum(p.dk_sum.at(head, key / 16, column), dK);
-      } else {
-        outbox.write(dV, p.dv, {job.batch, job.kv_head, key}, column);
-        outbox.write(dK, p.dk, {job.batch, job.kv_head, key}, column);
-      }
+      write(my, p, job);
     }
     ds.wait_empty(turn);
     ds.publish(turn);  // wakes the dQ warpgroup, to read that it is over
@@ -225,12 +254,14 @@ struct Backward {
       ROLLED for (int i = 0; i < pieces; i++) {
         const int row = i / across * warpgroup_rows, column = i % across * dq_columns;
         Fragment<dq_columns> dQ;
-        start_product<Bc, true, true>(dQ, dS[turn % 2].from(0, row), K.from(0, column), false);
+        start_transposed_multiply<Bc>(dQ, dS[turn % 2].from(0, row),
+                                      K.from(0, column));  // dQ = dS K
         wait_for<0>(dQ);
         if (i + 1 == pieces) ds.release(turn);
         if (i + 1 == pieces && note.last()) kv.release(n);
         const int band = (note.tile() * Br + row) / 16 + warp() % 4;
-        dq_outbox.add(p.dq_sums.sum.at(visits[turn % backlog].slot, band, column), dQ, turn * pieces + i);
+        dq_outbox.add(p.dq_sums.sum.at(visits[turn % backlog].slot, band, column), dQ,
+                      turn * pieces + i);
       }
       if (note.last()) p.dq_sums.added(flat_head(p, jobs[n++ % backlog]));
     }
@@ -238,7 +269,9 @@ struct Backward {
 };
 
 template <class T, int D>
-__global__ __launch_bounds__(4 * warpgroup_size, 1) void backward_kernel(const __grid_constant__ typename Backward<T, D>::Problem p) {
+__global__ __launch_bounds__(4 * warpgroup_size,
+                             1) void backward_kernel(const __grid_constant__
+                                                     typename Backward<T, D>::Problem p) {
   using Block = Backward<T, D>;
   Block& block = shared_memory<Block>();
   if (threadIdx.x == 0) {
@@ -248,17 +281,20 @@ __global__ __launch_bounds__(4 * warpgroup_size, 1) void backward_kernel(const _
     publish_shared_stores();
   }
   __syncthreads();
-  if (const int role = warpgroup(); role == 0) {
-    shrink_registers<D == 128 ? 32 : 40>();
-    if (uniform(warp()) == 0) block.produce(p);
-#ifndef NOCHORES
-    p.dq_sums.template do_chores<T, 32>(p.mask.p, p.dq);
+#ifdef EARLY
+  constexpr bool tight = D == 128 || D == 64;
+#else
+  constexpr bool tight = D == 128;  // the four shares add up to 512
 #endif
+  if (const int role = warpgroup(); role == 0) {
+    shrink_registers<tight ? 32 : 40>();
+    if (uniform(warp()) == 0) block.produce(p);
+    p.dq_sums.template do_chores<T, 32>(p.mask.p, p.dq);
   } else if (role == 1) {
-    shrink_registers<D == 128 ? 64 : 72>();
+    shrink_registers<tight ? 64 : 72>();
     block.add_up_dQ(p);
   } else {
-    grow_registers<D == 128 ? 208 : 200>();
+    grow_registers<tight ? 208 : 200>();
     block.consume(p, role - 2);
     p.dq_sums.template do_chores<T, D>(p.mask.p, p.dq);
     wait_until_sent();
@@ -280,12 +316,9 @@ RollingSums<D> take_dq_sums(const Mask& mask, const Schedule& schedule, Call& ca
   RollingSums<D> sums{.heads = mask.p.batch * schedule.heads,
                       .group = mask.p.heads / schedule.heads,
                       .additions = schedule.strips * 4};
-  // Room for the heads that are being added to, and as many again that are being rounded.
-  const int in_progress = schedule.group + ceil_div(multiprocessors(call), schedule.strips);
-  sums.window = std::min(WINDOW * in_progress, sums.heads);
-#ifdef NOCHORES
-  sums.window = sums.heads;
-#endif
+  // Room for the heads that are being added to, and for twice as many that are being rounded.
+  const int in_progress = ceil_div(multiprocessors(call), schedule.strips) + 1;
+  sums.window = std::min(std::max(3 * in_progress, schedule.mixed_heads + in_progress), sums.heads);
   sums.sum.bands = mask.row_tiles * mask.Br / 16;
   sums.sum.data = call.take<float>(size_t(sums.window) * sums.group * sums.sum.bands * 16 * D);
   sums.counters = call.take<int>(sums.counters_needed());
@@ -297,12 +330,14 @@ void run(const Attention& p, const Gradients& g, Call& call) {
   using Block = Backward<T, D>;
   const Mask mask = prepare_mask(p, Block::Br, Block::Bc, call);
   const bool split = split_groups(mask, call);
-  const Schedule schedule = prepare_schedule(mask, Walk::down_rows, split ? p.heads : p.kv_heads, call);
+  const Schedule schedule =
+      prepare_schedule(mask, Walk::down_rows, split ? p.heads : p.kv_heads, call);
   const int64_t row_tiles = int64_t{p.batch} * p.heads * mask.row_tiles;
   const int bands_in_k = mask.key_tiles * Block::Bc / 16;
   const int64_t q_bands = row_tiles * Block::Br / 16;
   const int64_t k_bands = split ? int64_t{p.batch} * p.kv_heads * bands_in_k : 0;
-  if (std::max(q_bands, k_bands) > max_length) call.fail(Status::bad_input, "over 2^34 rows: split the batch");
+  if (std::max(q_bands, k_bands) > max_length)
+    call.fail(Status::bad_input, "over 2^34 rows: split the batch");
   const auto take_k_sum = [&] {
     return Sum<D>{split ? call.take<float>(k_bands * 16 * D) : nullptr, bands_in_k};
   };
@@ -320,9 +355,12 @@ void run(const Attention& p, const Gradients& g, Call& call) {
                                         .dq_sums = take_dq_sums<D>(mask, schedule, call),
                                         .dk_sum = take_k_sum(),
                                         .dv_sum = take_k_sum()};
-  const auto one_warp_each = [](int64_t bands) { return Grid{bands / bands_in_block, bands_in_block * warp_size}; };
+  const auto one_warp_each = [](int64_t bands) {
+    return Grid{bands / bands_in_block, bands_in_block * warp_size};
+  };
   launch(prepare<T, D, Block::Br>, one_warp_each(std::max(q_bands, k_bands)), call, problem);
-  launch(backward_kernel<T, D>, {multiprocessors(call), Block::threads, sizeof(Block)}, call, problem);
+  launch(backward_kernel<T, D>, {multiprocessors(call), Block::threads, sizeof(Block)}, call,
+         problem);
   if (split) launch(write_dK_and_dV<T, D, Block::Br>, one_warp_each(k_bands), call, problem);
 }
 

@@ -49,9 +49,10 @@ DEVICE void load_bytes(T& to, const T* from, Barrier& landed) {
 // Atomically adds the floats in `from` to those at `to`.
 template <class T>
 DEVICE void add_floats(float* to, const T& from) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-               "r"(shared_address(&from)), "n"(sizeof from)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(&from)), "n"(sizeof from)
+      : "memory");
 }
 
 // Waits until all but the warp's `younger` last sends have left shared memory.

@@ -16,41 +16,49 @@ inline int64_t stride_bytes(int64_t stride, int length) { return length == 1 ? 1
 template <class Stored>
 void require_aligned(const View<Stored>& view, Extent extent, Call& call) {
   bool fits = view.column == 1 && reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
-  for (const int64_t bytes : {stride_bytes(view.row, extent.rows), stride_bytes(view.head, extent.heads),
-                              stride_bytes(view.batch, extent.batch)}) {
+  for (const int64_t bytes :
+       {stride_bytes(view.row, extent.rows), stride_bytes(view.head, extent.heads),
+        stride_bytes(view.batch, extent.batch)}) {
     fits = fits && bytes > 0 && bytes % 16 == 0 && bytes < int64_t{1} << 40;
   }
   if (fits) return;
-  call.fail(Status::bad_input,
-            "hopper needs contiguous rows at positive multiples of 16 bytes; cuda takes any strides");
+  call.fail(
+      Status::bad_input,
+      "hopper needs contiguous rows at positive multiples of 16 bytes; cuda takes any strides");
+}
+
+// On a new thread the driver has no context, which `tensor_map` needs, until the runtime binds one.
+inline void bind_context(Call& call) {
+  int device = 0;
+  check(cudaGetDevice(&device), call);
+  check(cudaSetDevice(device), call);
 }
 
 inline void require_supported(const Attention& p, Call& call) {
   if (device_attribute(cudaDevAttrComputeCapabilityMajor, call) != 9) {
-    call.fail(Status::no_device, "hopper needs an H100 or another sm_90 GPU; cuda runs on this one");
+    call.fail(Status::no_device,
+              "hopper needs an H100 or another sm_90 GPU; cuda runs on this one");
   }
   if (p.dtype == Dtype::fp32) call.fail(Status::bad_input, "hopper has no fp32; cuda has");
   if (p.dim % 8 != 0) {
-    call.fail(Status::bad_input, "hopper needs a head size that is a multiple of 8; cuda takes any");
+    call.fail(Status::bad_input,
+              "hopper needs a head size that is a multiple of 8; cuda takes any");
   }
   require_aligned(p.q, like_q(p), call);
   require_aligned(p.k, like_k(p), call);
   require_aligned(p.v, like_k(p), call);
   require_aligned(p.o, like_q(p), call);
+  if (call.running()) bind_context(call);
 }
 
 // Calls `body.operator()<T, D>()` with the smallest compiled head size D that holds p.dim.
 template <class Body>
 void with_type_and_size(const Attention& p, Body body) {
   const auto with_size = [&]<class T>() {
-#ifdef ONLY_D
-    body.template operator()<bf16, ONLY_D>();
-#else
     if (p.dim <= 64) return body.template operator()<T, 64>();
     if (p.dim <= 80) return body.template operator()<T, 80>();
     if (p.dim <= 128) return body.template operator()<T, 128>();
     body.template operator()<T, 256>();
-#endif
   };
   if (p.dtype == Dtype::bf16) return with_size.template operator()<bf16>();
   with_size.template operator()<fp16>();
@@ -73,12 +81,9 @@ inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, C
                               uint64_t(stride_bytes(view.head, extent.heads)),
                               uint64_t(stride_bytes(view.batch, extent.batch))};
   const uint32_t box[] = {panel_width, uint32_t(tile_rows), 1, 1}, every_element[] = {1, 1, 1, 1};
-  int device = 0;  // on a new thread, the driver has no context until the runtime gives it one
-  check(cudaGetDevice(&device), call);
-  check(cudaSetDevice(device), call);
   static const auto encode = find_tensor_map_encoder();
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(view.data), sizes,
-                        strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(view.data),
+                        sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     call.fail(Status::device_error, "the driver could not describe a tensor to TMA: use cuda");
@@ -93,12 +98,6 @@ inline Destination destination(const Output& view, Extent extent, Call& call) {
 
 inline int multiprocessors(Call& call) {
   return device_attribute(cudaDevAttrMultiProcessorCount, call);
-}
-
-// One block for each SM, which stays there and takes job after job.
-template <class Block>
-Grid persistent_grid(const Schedule& schedule, Call& call) {
-  return {std::min<int64_t>(schedule.jobs, multiprocessors(call)), Block::threads, sizeof(Block)};
 }
 
 }  // namespace flash::gpu::hopper

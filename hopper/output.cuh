@@ -2,9 +2,6 @@
 #pragma once
 #include "hopper/tile.cuh"
 
-#ifndef OUTD
-#define OUTD 256
-#endif
 namespace flash::gpu::hopper {
 
 // Lane i of a quad gives word j to lane j, and gets lane j's word i in its place.
@@ -13,7 +10,8 @@ DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
     const bool upper = lane() & distance;
     UNROLL for (int j = 0; j < 4; j++) {
       if (j & distance) continue;
-      const uint32_t got = __shfl_xor_sync(all_lanes, upper ? words[j] : words[j + distance], distance);
+      const uint32_t got =
+          __shfl_xor_sync(all_lanes, upper ? words[j] : words[j + distance], distance);
       words[j] = upper ? got : words[j];
       words[j + distance] = upper ? words[j + distance] : got;
     }
@@ -34,7 +32,8 @@ DEVICE void store_rows(const Fragment<N>& X, T* out, int64_t stride, int rows, i
       transpose_in_quad(words);
       const int row = row_in_half(half), column = first + 8 * (lane() % 4);
       if (row < rows && column < columns) {
-        *reinterpret_cast<uint4*>(out + row * stride + column) = {words[0], words[1], words[2], words[3]};
+        *reinterpret_cast<uint4*>(out + row * stride + column) = {words[0], words[1], words[2],
+                                                                  words[3]};
       }
     }
   }
@@ -46,8 +45,9 @@ struct Destination {
   int rows, columns;
 };
 
-// Stores hold a warp up, since an SM can send only 32 bytes a clock. So each warp leaves its 16 rows
-// in shared memory for TMA to send. At head size 256 there is no room, and it stores them itself.
+// Stores hold a warp up, since an SM can send only 32 bytes a clock. So each warp leaves its 16
+// rows in shared memory for TMA to send. At head size 256 there is no room, and it stores them
+// itself.
 template <class T, int D, int warps>
 struct Outbox {
   Tile<T, 16, D> tiles[warps];
@@ -62,7 +62,7 @@ struct Outbox {
 };
 
 template <class T, int warps>
-struct Outbox<T, OUTD, warps> {
+struct Outbox<T, 256, warps> {
   template <int N>
   DEVICE void write(const Fragment<N>& X, const Destination& to, Place at, int column = 0) {
     T* first = address<T>(to.view, at.batch, at.head, at.row, column);

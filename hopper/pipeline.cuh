@@ -27,13 +27,22 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(registers));
 }
 
-// Barrier `id` opens when `threads` threads have arrived. Only those that `sync` wait for it.
-DEVICE void barrier_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-DEVICE void barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
+// Warpgroups 0 to N - 1 pass this round so as to use a unit of the SM in turn. Each has a hardware
+// barrier, which opens when it is waiting there and the one before it has arrived.
+template <int N>
+struct Baton {
+  int me;
+
+  DEVICE explicit Baton(int me) : me(me) {
+    if (me == N - 1) pass();
+  }
+  DEVICE void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + me), "n"(2 * warpgroup_size) : "memory");
+  }
+  DEVICE void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + (me + 1) % N), "n"(2 * warpgroup_size) : "memory");
+  }
+};
 
 // wgmma and the copy engine see this thread's stores to shared memory only after this fence.
 DEVICE void publish_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -2,9 +2,6 @@
 #pragma once
 #include "hopper/output.cuh"
 
-#ifndef BANDS
-#define BANDS 2
-#endif
 namespace flash::gpu::hopper {
 
 // Each band of 16 rows is kept as it lies in a warp's registers, so every access is contiguous.
@@ -27,11 +24,13 @@ DEVICE float4* four_at(float* sum, int i) {
 template <int N>
 DEVICE void add_to_sum(float* sum, const Fragment<N>& X) {
   UNROLL for (int i = 0; i < X.size; i += 4) {
-    atomicAdd(four_at(sum, i), float4{X[i], X[i + 1], X[i + 2], X[i + 3]});
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(four_at(sum, i)), "f"(X[i]),
+                 "f"(X[i + 1]), "f"(X[i + 2]), "f"(X[i + 3])
+                 : "memory");
   }
 }
 
-// The same addition by TMA, from two buffers a warp, so that the warp is not held up.
+// The same addition by TMA, through shared memory, so that the warp is not held up.
 template <int N>
 struct SumOutbox {
   static constexpr int buffers = N == 64 ? 2 : 1;
@@ -47,6 +46,7 @@ struct SumOutbox {
   }
 };
 
+// For a kernel with no shared memory to spare.
 template <>
 struct SumOutbox<0> {
   DEVICE void add(float* sum, const Fragment<64>& X, unsigned /*turn*/) { add_to_sum(sum, X); }
@@ -54,7 +54,7 @@ struct SumOutbox<0> {
 
 template <int D>
 DEVICE void clear_band(float* sum) {
-  UNROLL for (int i = 0; i < D / 2; i += 4) *four_at(sum, i) = {};
+  UNROLL for (int i = 0; i < D / 2; i += 4) * four_at(sum, i) = {};
 }
 
 // Scales and rounds a finished band, `width` columns at a time, into the caller's tensor.
@@ -80,14 +80,15 @@ DEVICE void write_band(float* sum, float scale, const Destination& to, Place at)
 DEVICE void count_up(int* counter) {
   wait_until_delivered();
   asm volatile("fence.proxy.async.global;" ::: "memory");
-  __threadfence();
   __syncwarp();
-  if (lane() == 0) atomicAdd(counter, 1);
+  if (elected()) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 DEVICE void wait_for_count(const int* counter, int count) {
-  for (int seen = 0;; __nanosleep(200)) {
-    asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  for (int seen = 0;;) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
     if (__all_sync(all_lanes, seen >= count)) break;
+    // An acquire empties the SM's L1 cache, so the waiting itself is done with plain loads.
+    while (*static_cast<const volatile int*>(counter) < count) __nanosleep(1000);
   }
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
@@ -98,12 +99,12 @@ DEVICE void wait_for_count(const int* counter, int count) {
 // sum and zero the slot for a later head. ("Head" means one of the Schedule's, as jobs see them.)
 template <int D>
 struct RollingSums {
-  static constexpr int bands_in_chore = BANDS;
+  static constexpr int bands_in_chore = 2;
   Sum<D> sum;
   int heads, window;
   int group;      // query heads in one of those heads
   int additions;  // a head is complete after this many calls of `added`
-  int* counters;  // zero at the start: see below
+  int* counters;  // zero at the start, and named below
 
   HOST_DEVICE int64_t counters_needed() const { return 2 + 2 * int64_t{heads}; }
   DEVICE int* jobs_taken() const { return counters; }
@@ -118,7 +119,8 @@ struct RollingSums {
   }
   DEVICE void added(int head) const { count_up(times_added(head)); }
 
-  // Any warp may call this. It returns when every chore has been taken.
+  // A chore is to round a few bands and zero them. Any warp may call this, with a `width` that
+  // suits its registers. It returns when every chore has been taken.
   template <class T, int width>
   DEVICE void do_chores(const Attention& p, const Destination& dq) const {
     for (;;) {

@@ -37,9 +37,12 @@ struct Rounded {
   }
   DEVICE float operator[](int i) const {
     const uint32_t pair = pairs[i / 2];
-    if (std::is_same_v<T, bf16>) return std::bit_cast<float>(i % 2 ? pair & 0xffff0000 : pair << 16);
+    if (std::is_same_v<T, bf16>)
+      return std::bit_cast<float>(i % 2 ? pair & 0xffff0000 : pair << 16);
     return to_float(T{uint16_t(i % 2 ? pair >> 16 : pair)});
   }
+  // Keeps the compiler from putting off the rounding, and so holding on to X's registers.
+  DEVICE void pin() { UNROLL for (int i = 0; i < N / 4; i++) asm volatile("" : "+r"(pairs[i])); }
   template <bool>
   DEVICE const uint32_t* terms(int first) const {
     return pairs + first / 4;
@@ -62,12 +65,15 @@ struct alignas(1024) Tile {
   template <int N>
   DEVICE void put(const Rounded<T, N>& X, int first_row, int first_column) {
     const int row = first_row + lane() % 16;
-    const uint32_t start = shared_address(panel[0][row]) + ((first_column / 8 + lane() / 16) ^ row % 8) * 16;
+    const uint32_t start =
+        shared_address(panel[0][row]) + ((first_column / 8 + lane() / 16) ^ row % 8) * 16;
     UNROLL for (int column = 0; column < N; column += 16) {
-      const uint32_t chunk = (start ^ column % panel_width * 2) + column / panel_width * sizeof panel[0];
+      const uint32_t chunk =
+          (start ^ column % panel_width * 2) + column / panel_width * sizeof panel[0];
       const uint32_t* x = X.pairs + column / 4;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(chunk),
-                   "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+                   "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+                   : "memory");
     }
   }
 
@@ -102,10 +108,15 @@ template <int Terms, int N, class A, class B>
 DEVICE void start_multiply_transposed(Fragment<N>& C, const A& a, const B& b) {
   start_product<Terms, false, false>(C, a, b, false);
 }
+// Starts C = Aᵀ B.
+template <int Terms, int N, class A, class B>
+DEVICE void start_transposed_multiply(Fragment<N>& C, const A& a, const B& b) {
+  start_product<Terms, true, true>(C, a, b, false);
+}
 // Starts C += A B.
 template <int Terms, int N, class A, class B>
 DEVICE void start_multiply_add(Fragment<N>& C, const A& a, const B& b) {
-  pin(C);
+  pin(C.x);
   start_product<Terms, false, true>(C, a, b, true);
 }
 

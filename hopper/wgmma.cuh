@@ -9,17 +9,17 @@ namespace flash::gpu::hopper {
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Keeps the compiler from moving any use of C across this point.
+// Keeps the compiler from moving any use of x across this point.
 template <int N>
-DEVICE void pin(Fragment<N>& C) {
-  UNROLL for (int i = 0; i < C.size; i++) asm volatile("" : "+f"(C[i])::"memory");
+DEVICE void pin(float (&x)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
 }
 
 // Groups finish in order: this waits until only the `younger` groups started after C's remain.
 template <int younger, int N>
 DEVICE void wait_for(Fragment<N>& C) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(younger) : "memory");
-  pin(C);
+  pin(C.x);
 }
 
 // PTX wants each of C's registers by name, so the instruction is spelled once for each N.
