@@ -48,7 +48,7 @@ libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
 # "hopper" builds hopper/, as "90a" does, and leaves the other kernels to the rest of the list.
 gencode = -gencode=arch=compute_$(1:-ptx=),code=$(if $(filter %-ptx,$(1)),compute,sm)_$(1:-ptx=)
 nvcc_flags := $(language) -MMD -MP -O2 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
-              $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
+              --threads 2 $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
 $(BUILD)/%.cu.o: targets = $(filter-out hopper,$(ARCH))
 $(BUILD)/hopper/%.cu.o: targets = 90a
 endif
@@ -64,7 +64,7 @@ $(BUILD)/cxx.settings $(BUILD)/nvcc.settings: always
 
 $(BUILD)/%.cpp.o: %.cpp $(BUILD)/cxx.settings
 	@mkdir -p $(@D)
-	$(CXX) $(flags) $(CXXFLAGS) $(test_flags) -c $< -o $@
+	$(CXX) $(flags) $(CXXFLAGS) $(own_flags) -c $< -o $@
 
 $(BUILD)/emulated/%.cu.o: %.cu $(BUILD)/cxx.settings
 	@mkdir -p $(@D)
@@ -78,6 +78,9 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 	  2> $(@:.o=.log) || { cat $(@:.o=.log) >&2; false; }
 	@grep -v -e '^ptxas info' -e 'bytes stack frame' $(@:.o=.log) >&2 || true
 	@! grep -e 'Potential Performance Loss' -e 'is injected' $(@:.o=.log) >&2
+
+# Parsing and printing gain nothing from -O2, which takes a third longer to compile.
+$(filter-out %/reference.cpp.o,$(cli)) $(call objects,main.cpp): own_flags = -O1
 
 link = $(CXX) $(LDFLAGS) $^ $(libraries) $(LDLIBS) -o $@
 $(BUILD)/flash: $(call objects,main.cpp) $(cli) $(library)
@@ -97,7 +100,7 @@ test-full: $(BUILD)/flash $(BUILD)/flash-tests
 
 $(BUILD)/flash-tests: $(cli) $(library) $(tests)
 	$(link)
-$(tests): test_flags = -O1 -isystem $(BUILD)/include
+$(tests): own_flags = -O1 -isystem $(BUILD)/include
 $(tests): | $(BUILD)/include
 
 $(BUILD)/include:
