@@ -66,9 +66,10 @@ struct Pass {
     if (launch.backend != Backend::automatic) return ask(launch.backend, "asked for", p..., launch);
     if (!launch.on_gpu) return ask(Backend::cpu, "the tensors are on the host", p..., launch);
     if (!hopper) return ask(Backend::cuda, "the highest rung for this job", p..., launch);
-    if (is_short(p...)) return ask(Backend::cuda, "its tiles suit short sequences", p..., launch);
     Plan best = ask(Backend::hopper, "the fastest rung", p..., launch);
-    return best.status ? best : ask(Backend::cuda, best.status.message, p..., launch);
+    if (!best.status) return ask(Backend::cuda, best.status.message, p..., launch);
+    if (is_short(p...)) return ask(Backend::cuda, "its tiles suit short sequences", p..., launch);
+    return best;
   }
 
   Status run(const Problem&... p, const Launch& launch) const {

@@ -86,10 +86,11 @@ __global__ void rank_strips(Schedule schedule, int tables, const CountedStrip* c
   if (lane() == 0) schedule.longest_first[table_start + rank] = mine.strip;
 }
 
-// Strips of equal length need no mixing. Unequal ones need about two jobs for each SM of a large
+// Strips of equal length need no mixing. Unequal ones need a few jobs for each SM of a large
 // GPU to even out, as long as all that those jobs walk over can stay in L2.
 int heads_to_mix(const Mask& mask, const Schedule& schedule) {
-  constexpr int64_t enough_jobs = 256, cache_bytes = 32 << 20;
+  constexpr int64_t cache_bytes = 32 << 20;
+  const int64_t enough_jobs = schedule.walk == Walk::along_keys ? 256 : 512;
   const Attention& p = mask.p;
   if (!p.causal && !mask.tables()) return 1;
   // Along the keys that is K and V. Down the rows it is Q, dO and a float sum for dQ.

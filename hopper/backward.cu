@@ -14,6 +14,22 @@
 namespace flash::gpu::hopper {
 namespace {
 
+// One of RowStats's arrays, for element i of a lane's fragment. The first few are read at once, so
+// that they arrive while a product is still running. There are no registers for the rest.
+struct LaneStats {
+  static constexpr int few = 8;
+  const float* first;
+  float early[few];
+
+  DEVICE explicit LaneStats(const float* first) : first(first) {
+    UNROLL for (int j = 0; j < few; j++) early[j] = first[column_from_first(j / 2 * 4 + j % 2)];
+  }
+  DEVICE float operator[](int i) const {
+    const int j = i / 4 * 2 + i % 2;
+    return j < few ? early[j] : first[column_from_first(i)];
+  }
+};
+
 // A block's shared memory, and what its warps do.
 template <class T, int D>
 struct Backward {
@@ -27,13 +43,6 @@ struct Backward {
   static constexpr int my_rows = share_keys ? Br / 2 : Br, my_columns = share_keys ? D / 2 : D;
   static constexpr int dq_columns = D == 80 ? 80 : 64;  // dQ is made 64 rows of these at a time
   static constexpr int stages = 2;
-  // At head size 64 the exponentials take nearly half as long as the products, so the consumers do
-  // them in turn: then one of them always has work for the tensor cores.
-#ifdef ALLBATON
-  static constexpr bool short_of_exp = true;
-#else
-  static constexpr bool short_of_exp = D == 64;
-#endif
   using Problem = BackwardProblem<D, Br>;
 
   struct Visit {
@@ -131,41 +140,30 @@ struct Backward {
     const Visit& visit = visits[turn % backlog];
     Fragment<my_rows> S;
     start_multiply_transposed<D>(S, K.from(my.key), Q[turn % stages].from(my.row));  // Sᵀ = K Qᵀ
-    if (!short_of_exp) ds.wait_empty(turn);
     const Note note = visit.note.read();
-    Fragment<my_rows> lse;
-    const auto read_lse = [&] {
-      UNROLL for (int i = 0; i < S.size; i++) lse[i] =
-          stats[turn % stages].lse[my.first_stat + column_from_first(i)];
-    };
-#ifdef EARLY
-    read_lse();
-#endif
+    const LaneStats lse(stats[turn % stages].lse + my.first_stat);
     wait_for<0>(S);
     if (note.partial()) {
       const Head head{job.batch, visit.head, job.kv_head, job.table};
       mask.apply_transposed(S, head, note.tile() * Br + my.row, job.tile * Bc + my.warp_key());
     }
-#ifndef EARLY
-    read_lse();
-#endif
-    if (short_of_exp) my.exp_unit.take();
+    my.exp_unit.take();  // in turn, so that the other consumer keeps the tensor cores busy
     UNROLL for (int i = 0; i < S.size; i++) S[i] =
         fast_exp2(fmaf(S[i], mask.scale * log2_e, -lse[i]));
     Rounded<T, my_rows> P(S);
     P.pin();
-    if (short_of_exp) {
-      ds.wait_empty(turn);  // here, it stops ptxas from starting dP early and spilling registers
-      my.exp_unit.pass();
-    }
+    ds.wait_empty(turn);  // here, it stops ptxas from starting dP early and spilling registers
+    my.exp_unit.pass();
     return P;
   }
 
-  // dSᵀ = Pᵀ ∘ (dPᵀ - delta)
+  // dSᵀ = Pᵀ ∘ (dPᵀ - delta), once dP is ready. `younger` products were started after it.
+  template <int younger>
   DEVICE Rounded<T, my_rows> differentiate(const Share& my, const Rounded<T, my_rows>& P,
                                            Fragment<my_rows>& dP, unsigned turn) {
-    const float* delta = stats[turn % stages].delta + my.first_stat;
-    UNROLL for (int i = 0; i < dP.size; i++) dP[i] = P[i] * (dP[i] - delta[column_from_first(i)]);
+    const LaneStats delta(stats[turn % stages].delta + my.first_stat);
+    wait_for<younger>(dP);
+    UNROLL for (int i = 0; i < dP.size; i++) dP[i] = P[i] * (dP[i] - delta[i]);
     return Rounded<T, my_rows>(dP);
   }
 
@@ -182,9 +180,8 @@ struct Backward {
     if constexpr (share_keys) {
       start_multiply_transposed<D>(dP, V.from(), dO_tile.from(my.row));
       const auto P = recompute_P(my, mask, job, turn);
-      wait_for<0>(dP);
       dS[2 + turn % 2].put(P, my.warp_key(), my.row);
-      pass_on(my, differentiate(my, P, dP, turn), turn);
+      pass_on(my, differentiate<0>(my, P, dP, turn), turn);
       ds.wait_full(turn);  // the other consumer's half
       start_multiply_add<Br>(my.dV, dS[2 + turn % 2].from(), dO_tile.from(0, my.column));
       start_multiply_add<Br>(my.dK, dS[turn % 2].from(), Q_tile.from(0, my.column));
@@ -192,15 +189,9 @@ struct Backward {
       const auto P = recompute_P(my, mask, job, turn);
       start_multiply_transposed<D>(dP, V.from(my.key), dO_tile.from());  // dPᵀ = V dOᵀ
       start_multiply_add<Br>(my.dV, P, dO_tile.from());                  // dV += Pᵀ dO
-      wait_for<1>(dP);
-      const auto my_dS = differentiate(my, P, dP, turn);
-#ifdef EARLYPUT
+      const auto my_dS = differentiate<1>(my, P, dP, turn);
       pass_on(my, my_dS, turn);
-#endif
       start_multiply_add<Br>(my.dK, my_dS, Q_tile.from());  // dK += dSᵀ Q
-#ifndef EARLYPUT
-      pass_on(my, my_dS, turn);
-#endif
     }
     const Note note = visits[turn % backlog].note.read();
     wait_for<0>(my.dK);
@@ -281,11 +272,7 @@ __global__ __launch_bounds__(4 * warpgroup_size,
     publish_shared_stores();
   }
   __syncthreads();
-#ifdef EARLY
-  constexpr bool tight = D == 128 || D == 64;
-#else
-  constexpr bool tight = D == 128;  // the four shares add up to 512
-#endif
+  constexpr bool tight = D == 128;  // either way, the four shares add up to 512
   if (const int role = warpgroup(); role == 0) {
     shrink_registers<tight ? 32 : 40>();
     if (uniform(warp()) == 0) block.produce(p);
