@@ -70,6 +70,7 @@ DEVICE void summarise_rows(RowSummary (&summaries)[M][2], Tile<T, 16 * M, D>& dO
   wait_for_all_copies();
   __syncwarp();  // the other lanes' copies are here too
   const Fragments<M, 16 * M> products = multiply_transposed(dO, O);  // δ is the diagonal of dO Oᵀ
+  done_reading();
 
   const float* lse = p.lse + (int64_t{h.batch} * p.heads + h.head) * p.seq;
   UNROLL for (int m = 0; m < M; m++) {

@@ -110,6 +110,10 @@ inline constexpr bool mma_reads_tf32 = true;
 inline constexpr bool mma_reads_tf32 = false;
 #endif
 
+// Before a warp overwrites a tile of its own. The `mma` that used the tile has already made the
+// lanes wait for each other, but CUDA's memory model, and so racecheck, count only a barrier.
+DEVICE void done_reading() { __syncwarp(); }
+
 // What sm_75, whose tensor cores know only fp16, does for `mma`: each lane collects its two rows
 // of A and two columns of B from the lanes that hold them, and multiplies them out.
 template <class T>

@@ -124,6 +124,7 @@ DEVICE void write_out(Matrix<T> to, int first_row, Tile<T, Rows, D>& tile) {
 template <class T, int M, int D>
 DEVICE void store(Matrix<T> to, int first_row, const Fragments<M, D>& X, float factor,
                   Tile<T, 16 * M, D>& spare) {
+  done_reading();
   round_into(spare, X, factor);
   __syncwarp();  // each lane now reads what others wrote
   if (to.in_chunks) {

@@ -25,22 +25,27 @@ DEVICE uint32_t low_part(uint32_t x) {
   return std::bit_cast<uint32_t>(std::bit_cast<float>(x) - std::bit_cast<float>(to_tf32(x)));
 }
 
+// TF32 has 11 bits. Two small products, with the bits that it drops, make that about 21.
+template <class T>
+inline constexpr bool has_small_products = is_fp32<T> && mma_reads_tf32;
+enum Products { small = 1, large = 2, both = small | large };
+
 // Adds A B to 16 columns of C. Each B that is fetched serves all M fragments: shared memory is too
 // slow to keep the tensor cores busy otherwise.
 template <class T, int M, int N>
-DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], const Operand& b) {
+DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], const Operand& b,
+                       Products which = both) {
   UNROLL for (int m = 0; m < M; m++) {
     UNROLL for (int half = 0; half < 2; half++) {
       float* c = &C[m][column / 2 + 4 * half];
       const uint32_t b0 = b[2 * half], b1 = b[2 * half + 1];
-      if constexpr (is_fp32<T> && mma_reads_tf32) {
-        // TF32 has 11 bits. Two more products, with the bits that it drops, make that about 21.
+      if (has_small_products<T> && (which & small)) {
         const Operand a_low = {low_part(a[m][0]), low_part(a[m][1]), low_part(a[m][2]),
                                low_part(a[m][3])};
         mma<T>(c, a_low, b0, b1);
         mma<T>(c, a[m], low_part(b0), low_part(b1));
       }
-      mma<T>(c, a[m], b0, b1);
+      if (which & large) mma<T>(c, a[m], b0, b1);
     }
   }
 }
@@ -76,14 +81,17 @@ DEVICE Fragments<Rows / 16, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, 
   Fragments<M, N> C = {};
   ROLLED for (int first = 0; first < D / per_chunk<T>; first += chunks) {
     Stretch<T, M, N> stretch(C, 0);
-    UNROLL for (int k = 0; k < chunks; k += 2) {
-      Operand a[M], b;
-      UNROLL for (int m = 0; m < M; m++) {
-        load_matrices<false>(a[m], A.at(16 * m, k, lane() % 16, lane() / 16) + first);
-      }
-      UNROLL for (int n = 0; n < N; n += 16) {
-        load_matrices<false>(b, B.at(n, k, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) + first);
-        accumulate<T>(stretch.sum, n, a, b);
+    // An error in S is exponentiated. So the small products go first, while the sum is small too.
+    UNROLL for (int which = has_small_products<T> ? small : large; which <= large; which++) {
+      UNROLL for (int k = 0; k < chunks; k += 2) {
+        Operand a[M], b;
+        UNROLL for (int m = 0; m < M; m++) {
+          load_matrices<false>(a[m], A.at(16 * m, k, lane() % 16, lane() / 16) + first);
+        }
+        UNROLL for (int n = 0; n < N; n += 16) {
+          load_matrices<false>(b, B.at(n, k, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) + first);
+          accumulate<T>(stretch.sum, n, a, b, Products(which));
+        }
       }
     }
     stretch.finish(C, 0);

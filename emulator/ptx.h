@@ -143,4 +143,7 @@ template <class T>
   }
 }
 
+// Here an `mma` is a meeting of the whole warp, so there is nothing left to wait for.
+inline void done_reading() {}
+
 }  // namespace flash::emulated
