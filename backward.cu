@@ -44,7 +44,7 @@ struct Tensors {
   }
 };
 
-// ---- dQ: as in the forward, a warp owns 16 M rows, and the block walks along the keys.
+// ---- dQ: as in the forward, a warp owns 16 × M rows, and the block walks along the keys.
 
 // There are two stages, so that the next tile can arrive while this one is in use.
 template <class T, int D>
@@ -135,8 +135,8 @@ __global__ void __launch_bounds__(max_threads)
   store(t.dq.head(job.batch, job.head), row, dQ, mask.p.scale, Q);
 }
 
-// ---- dK and dV: a warp owns 16 M keys, and the block walks down the rows. All is transposed, so
-// that Pᵀ and dSᵀ come out of one product in the layout that the next one wants.
+// ---- dK and dV: a warp owns 16 × M keys, and the block walks down the rows. All is transposed,
+// so that Pᵀ and dSᵀ come out of one product in the layout that the next one wants.
 
 template <class T, int D, int Br>
 struct KeyTiles {
@@ -157,6 +157,7 @@ struct HeadStep : Step {
   Head head;
 };
 
+// The same tile of the group's next query head, or else the next visible tile of its first.
 DEVICE HeadStep next_step(HeadStep step, VisibleTiles& tiles, const Job& job, int group) {
   if (step && ++step.head.head < (job.kv_head + 1) * group) return step;
   return {tiles.next(), {job.batch, job.kv_head * group, job.kv_head, job.table}};

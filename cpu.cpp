@@ -182,7 +182,7 @@ void backward_rounds(const Attention& p, const Gradients& g, const Backward& b) 
 
 void forward(const Attention& p, Call& call) {
   const TileMask mask(p, call);
-  if (!call.running()) return;
+  if (!call.running()) return;  // a call that only plans has now counted its workspace
   const Tiling rows = row_tiles(p);
   // Last tile first: under a causal mask it has the most to do.
   parallel_for(rows.count(), [&](int64_t n) { forward_tile(p, mask, rows[rows.count() - 1 - n]); });

@@ -15,6 +15,7 @@
 //        └───┘    └────┴────┴────┴────┘     └───┘
 //
 // Loads hide behind arithmetic: V arrives during Q Kᵀ and the softmax, and the next K during P V.
+// Fragments, which hold S and O, are drawn in common/fragment.cuh.
 #include "common/online_softmax.cuh"
 #include "common/tile_launch.cuh"
 #include "common/tile_multiply.cuh"
@@ -25,7 +26,7 @@ namespace {
 // A block's shared memory.
 template <class T, int D, int Bc>
 struct ForwardTiles {
-  static constexpr int M = row_bytes<T, D> <= 256 ? 2 : 1;  // a warp has 16 M rows
+  static constexpr int M = row_bytes<T, D> <= 256 ? 2 : 1;  // a warp has M fragments of 16 rows
   static constexpr int step_size = Bc;
 
   Tile<T, Bc, D> K, V;
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
   const Matrix<const T> values = v.head(job.batch, job.kv_head);
 
   Fragments<M, D> O = {};
-  OnlineSoftmax softmax[M];
+  OnlineSoftmax softmax[M];  // in this file `m` numbers a fragment, and is not the maximum
   UNROLL for (int m = 0; m < M; m++) softmax[m].scale = mask.scale;
 
   VisibleTiles tiles(mask, schedule, job);
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
     const int first = row + 16 * m;
     softmax[m].finish(O[m], lse + first, p.seq - first);  // O /= sum,  LSE = max + log sum
   }
-  store(o.head(job.batch, job.head), row, O, 1, Q);
+  store(o.head(job.batch, job.head), row, O, 1, Q);  // 1 × O, by way of Q's tile
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ struct Attention {
 
   Input q, k, v;         // [batch, heads, seq, dim], and [batch, kv_heads, seq_k, dim] twice
   Output o;              // like q
-  float* lse = nullptr;  // contiguous [batch, heads, seq]: the natural log of each row's sum
+  float* lse = nullptr;  // contiguous [batch, heads, seq]: each row's ln Σ exp(score)
 
   bool causal = false;  // row i sees keys j <= i + seq_k - seq
 

@@ -22,7 +22,7 @@ void require_pass(const Report& report) {
 // Refuses what is invalid or too large, before any of it is allocated.
 template <class AnyJob>
 void dry_run(const Options& options) {
-  AnyJob job = {Memory(true)};
+  AnyJob job = {Memory(/*dry=*/true)};
   load(job, options);
   admit(job, options.show_mask ? Backend::cpu : options.backend);
 }
@@ -38,7 +38,7 @@ void run_once(const Options& options) {
   report.results.push_back(measure(job, chosen, options.iters));
   if (!options.out.empty()) save(job, form, options.out);
 
-  // So that the files people read first are always among the files they ran.
+  // When hopper is chosen, cuda runs too: its kernels are the ones that most people will read.
   if (options.backend == Backend::automatic && chosen.backend == Backend::hopper && !options.json) {
     Plan beside = plan(job, Backend::cuda);
     beside.reason = "flash.cu and backward.cu, for comparison";

@@ -4,6 +4,9 @@
 //   S = scale Q Kᵀ + bias     dP = dO Vᵀ                       dQ = scale dS K
 //   P = softmax(S)            dS = P ∘ (dP - rowsum(P ∘ dP))   dK = scale dSᵀ Q
 //   O = P V                                                    dV = Pᵀ dO
+//
+// Start at Group::attend. `delta_spread`, `mean_key` and `dk_variance` are no part of attention:
+// they tell the check how much rounding error to allow.
 #include "reference.h"
 
 #include <algorithm>
@@ -95,6 +98,7 @@ bool same_sequence(const Attention& p, int i, int j) {
   const int64_t next = std::upper_bound(starts, starts + p.sequences + 1, i) - starts;
   if (next == 0 || next > p.sequences) return false;
   if (j < p.cu_seqlens_k[next - 1] || j >= p.cu_seqlens_k[next]) return false;
+  // Causal is aligned at the ends: the key must be as far from its end as the row is, or further.
   return !p.causal || p.cu_seqlens_k[next] - j >= starts[next] - i;
 }
 

@@ -1,5 +1,6 @@
-// The first rung: attention, its gradients and softmax, by definition, in float64.
-// It works on one row or one key at a time, so that a check can sample them.
+// The first rung of the ladder that goes on to the cpu, cuda and hopper back ends: attention, its
+// gradients and softmax, by definition, in float64. It works on one row or one key at a time, so
+// that a check can sample them.
 #pragma once
 #include <compare>
 #include <span>
@@ -24,7 +25,7 @@ enum class Precision : uint8_t { exact, plain };
 struct RowSums {
   double max = -INFINITY, log_sum = 0;  // LSE is their sum, but a huge max would swallow log_sum
   double delta = 0;                     // Σⱼ Pⱼ dPⱼ, which equals dO · O
-  double delta_spread = 0;              // ‖dO ∘ O‖₂: rounding O moves delta by about u times this
+  double delta_spread = 0;              // ‖dO ∘ O‖₂: delta moves by about this × O's relative error
   bool borrowed = false;                // from a kernel's forward pass, which never rounded S
 };
 

@@ -14,7 +14,8 @@
 namespace flash::TARGET {
 namespace {
 
-// How many chunks of each input a thread holds. They must fit in 64 registers, as floats.
+// How many 16-byte chunks of each input a thread holds. As floats, they must fit in the 64
+// registers that each thread of the largest team has.
 constexpr int forward_chunks = 4, backward_chunks = 2;
 
 // Online softmax: m and l for the scores seen so far, without knowing those still to come.

@@ -33,8 +33,7 @@ struct Chunk {
 };
 
 // scale x could overflow, and rounding it would blur the differences between large xs. So a score
-// is ±x / 2, which is exact and whose differences cannot overflow, and the scale comes after m is
-// gone.
+// is ±x / 2, which is exact and has finite differences. The scale comes after m is subtracted.
 float weight(float score, float m, float scale) {
   return simd_exp((score - m) * (scale == 0 ? 1 : std::fabs(scale)) * 2);
 }

@@ -18,7 +18,7 @@ namespace flash::TARGET {
 
 template <int N>
 struct Fragment {
-  static constexpr int size = N / 2;
+  static constexpr int size = N / 2;  // 16 × N elements over 32 lanes
   float x[size];
 
   // Registers cannot be indexed at run time, so every loop over a fragment is unrolled.

@@ -24,13 +24,13 @@ struct Mask {
   int row_tiles, key_tiles;
 
   // The softmax is of scale · S. Normally that is p.scale, at no cost. But a scale of zero or less
-  // would turn -inf into NaN or +inf, and a dense bias is added after scaling. Then every tile
-  // counts as partial, `apply` does the scaling, and this is 1.
+  // would turn -inf into NaN or +inf, and a dense bias is added after scaling. For those, for dense
+  // flags and for extreme scales, every tile counts as partial, `apply` scales, and this is 1.
   float scale;
   bool scales_first;
 
-  // Anything beyond causal is first written out, as one table for each batch and kv head that
-  // differs. For plain causal and full attention there are none.
+  // Ranges, packed sequences and per-key masks are first written out, as one table for each batch
+  // and kv head that differs. Without those there are no tables.
   int table_batches = 0, table_heads = 0;
   HiddenRows* hidden = nullptr;     // [table][key]
   KeySummary* summaries = nullptr;  // [table][key tile]
@@ -71,7 +71,8 @@ struct Mask {
         S[i + 1] += pair.y;
       }
     }
-    // Of every 64 keys, a lane works out the 16 rows of two, and a shuffle deals the bits out.
+    // Of every 64 keys, lane n takes keys 2 n and 2 n + 1, and makes a word with a bit for each of
+    // their 16 rows. A shuffle then fetches the word for each pair of columns that a lane holds.
     UNROLL for (int chunk = 0; chunk < N; chunk += 64) {
       const HiddenRows* keys = hidden + first_entry + std::min(chunk + 2 * lane(), N - 2);
       const uint32_t mine =

@@ -10,11 +10,14 @@ namespace flash::TARGET {
 
 struct OnlineSoftmax {
   float scale;  // positive: the softmax is of scale · S
-  float m[2] = {-INFINITY, -INFINITY};
-  float l[2] = {0, 0};  // this lane's share; the quad adds up once, at the end
-  float shrink[2] = {}, factor[2] = {}, offset[2] = {};  // for the tile in hand
 
-  // m and l move on, and S becomes P = exp(S - m).
+  // A lane has two rows, and so two of everything.
+  float m[2] = {-INFINITY, -INFINITY};  // of S, before the scale
+  float l[2] = {0, 0};                  // this lane's share; the quad adds up once, at the end
+  // For the tile in hand: old sums are multiplied by shrink, and P = 2^(S · factor - offset).
+  float shrink[2] = {}, factor[2] = {}, offset[2] = {};
+
+  // m and l move on, and S becomes P = exp(scale (S - m)).
   template <int N>
   DEVICE void absorb(Fragment<N>& S) {
     raise_max(S);
@@ -64,8 +67,8 @@ struct OnlineSoftmax {
     UNROLL for (int i = 0; i < O.size; i++) O[i] *= shrink[half_of(i)];
   }
 
-  // O /= l, and lse[row] = m + log l for the first `rows` rows. A row that saw no key has l = 0,
-  // and gets O = 0 and lse = -inf.
+  // O /= l, and lse[row] = scale m + log l for the first `rows` rows. A row that saw no key has
+  // l = 0, and gets O = 0 and lse = -inf.
   template <int D>
   DEVICE void finish(Fragment<D>& O, float* lse, int rows) {
     UNROLL for (int r = 0; r < 2; r++) {

@@ -1,5 +1,5 @@
-// Three small kernels that run ahead of attention when the mask is more than causal: they write its
-// tables, count each strip's visible tiles, and rank the strips. Each gives one warp to each tile.
+// Three small kernels that run ahead of attention when the mask needs tables: they write those,
+// count each strip's visible tiles, and rank the strips. Each gives one warp to each tile.
 #include <cfloat>
 
 #include "common/schedule.cuh"

@@ -26,7 +26,10 @@ struct Schedule {
   Strip* longest_first = nullptr;  // [table][strip], if the mask has tables
 
   // Head by head, so that the jobs in progress share their inputs through the L2 cache. Only the
-  // last few heads are mixed, which saves all of their short jobs for the end.
+  // last few heads are mixed, which saves all of their short jobs for the end. With heads A to D,
+  // two of them mixed, and strips ranked from the longest, 0, to the shortest, 2:
+  //
+  //     A0 A1 A2   B0 B1 B2   C0 D0 C1 D1 C2 D2
   DEVICE Job job(const Mask& mask, int index) const {
     const int first_mixed = mask.p.batch * heads - mixed_heads,
               place = index - first_mixed * strips;

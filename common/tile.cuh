@@ -25,9 +25,9 @@ struct Tile {
   static constexpr int chunks_per_row = D / per_chunk<T>;
   Chunk chunks[Rows][chunks_per_row];
 
-  // The chunk at (row + down, chunk + across), where `row` is a multiple of 8 and the sum does not
-  // carry into a new group of 8 chunks. Callers put what depends on the lane in `down` and
-  // `across`, so that the compiler works out a few swizzled addresses once, and adds constants.
+  // The chunk at (row + down, chunk + across), where `row` is a multiple of 8. With row and chunk
+  // at 0 it is just chunks[down][across ^ (down % 8)]. Callers put what depends on the lane in
+  // `down` and `across`, so that the compiler swizzles a few addresses once, and adds constants.
   DEVICE Chunk* at(int row, int chunk, unsigned down, unsigned across) {
     return &chunks[down][(chunk % 8 + across) ^ (down % 8)] +
            (row * chunks_per_row + chunk / 8 * 8);
@@ -70,7 +70,7 @@ DEVICE void load(Tile<T, Rows, D>& tile, Matrix<const T> from, int first_row, Te
   while (share < 4);
 }
 
-// A warp's results, as `M` fragments one above the other: 16 M rows × N columns.
+// A warp's results, as `M` fragments of 16 rows × N columns, one above the other.
 template <int M, int N>
 struct Fragments {
   Fragment<N> part[M];

@@ -51,7 +51,7 @@ int choose_warps(int length, Call& call) {
   return 1;
 }
 
-// Launches kernel(mask, schedule, arguments...) with a block for each job. Each warp owns 16 M of
+// Launches kernel(mask, schedule, arguments...) with a block for each job. Each warp owns 16 × M of
 // the job's rows, and the block walks along the keys `Shared::step_size` at a time; or the reverse.
 template <class Shared, class Kernel, class... Arguments>
 void launch_jobs(Kernel kernel, Walk walk, const Attention& p, Call& call,

@@ -52,6 +52,7 @@ DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], co
 
 // The tensor cores round their sums toward zero. With fp32 that bias would show in a long sum, so
 // each short stretch of one starts from zero, and is then added to C in the ordinary way.
+// With 16 bits a stretch is only C under another name.
 template <class T, int M, int N>
 struct Stretch {
   Fragments<M, N> sum;

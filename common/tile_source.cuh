@@ -1,8 +1,7 @@
 // Where tiles come from and go to: tensors in global memory.
 //
 // Async copies move aligned 16-byte chunks and nothing else. So that the kernels need only one way
-// to load, an input with any other strides, alignment or head size is first copied to the
-// workspace.
+// to load, an input whose rows are not made of such chunks is first copied to the workspace.
 #pragma once
 #include <algorithm>
 

@@ -19,7 +19,7 @@ namespace {
 struct LaneStats {
   static constexpr int few = 8;
   const float* first;
-  float early[few];
+  float early[few];  // one for each of the lane's first columns: its two keys share them
 
   DEVICE explicit LaneStats(const float* first) : first(first) {
     UNROLL for (int j = 0; j < few; j++) early[j] = first[column_from_first(j / 2 * 4 + j % 2)];
@@ -127,8 +127,8 @@ struct Backward {
   // A consumer's part of a job: where its keys, rows and columns start, and its dK and dV.
   struct Share {
     int key, row, column;
-    int first_stat;  // of this lane's, in a tile's RowStats
-    Baton<consumers> exp_unit;
+    int first_stat;             // of this lane's, in a tile's RowStats
+    Baton<consumers> exp_unit;  // the right to compute exponentials
     Fragment<my_columns> dK = {}, dV = {};
 
     DEVICE int warp_key() const { return key + 16 * (warp() % 4); }
@@ -266,7 +266,7 @@ __global__ __launch_bounds__(4 * warpgroup_size,
   using Block = Backward<T, D>;
   Block& block = shared_memory<Block>();
   if (threadIdx.x == 0) {
-    block.kv.init(Block::consumers + 1);
+    block.kv.init(Block::consumers + 1);  // the dQ warpgroup reads K too
     block.q.init(Block::consumers);
     block.ds.init(Block::share_keys ? Block::consumers + 1 : 1, 4 * Block::consumers);
     publish_shared_stores();

@@ -46,8 +46,7 @@ struct Destination {
 };
 
 // Stores hold a warp up, since an SM can send only 32 bytes a clock. So each warp leaves its 16
-// rows in shared memory for TMA to send. At head size 256 there is no room, and it stores them
-// itself.
+// rows in shared memory for TMA to send. At head size 256 there is no room, so it stores directly.
 template <class T, int D, int warps>
 struct Outbox {
   Tile<T, 16, D> tiles[warps];

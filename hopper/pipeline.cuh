@@ -27,8 +27,8 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(registers));
 }
 
-// Warpgroups 0 to N - 1 pass this round so as to use a unit of the SM in turn. Each has a hardware
-// barrier, which opens when it is waiting there and the one before it has arrived.
+// Consumers 0 to N - 1 pass this round so as to use a unit of the multiprocessor (SM) in turn. Each
+// has a hardware barrier, which opens when it is waiting there and the one before it has arrived.
 template <int N>
 struct Baton {
   int me;
@@ -76,6 +76,9 @@ struct Barrier {
 //
 //     writer:  wait_empty(t)   fill the buffer   arrive at full(t)
 //     reader:  wait_full(t)    use the buffer    release(t)
+//
+// Each lap, t / N, is one phase of each barrier. The reader waits for this lap's filling, and the
+// writer for the last lap's emptying, which a new barrier reports as over.
 template <int N>
 struct Ring {
   Barrier filled[N], emptied[N];
