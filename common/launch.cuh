@@ -9,7 +9,8 @@ namespace flash::gpu {
 inline void check(cudaError_t error, Call& call) {
   if (error == cudaSuccess) return;
   cudaGetLastError();  // we report it, so the caller's next CUDA call should not
-  call.fail(Status::device_error, std::string("CUDA failed: ") + cudaGetErrorString(error));
+  const char* fix = error == cudaErrorNoKernelImageForDevice ? ": run make on this machine" : "";
+  call.fail(Status::device_error, std::string("CUDA failed: ") + cudaGetErrorString(error) + fix);
 }
 
 // A property of the current device.

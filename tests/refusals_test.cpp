@@ -168,6 +168,7 @@ TEST_CASE("planning needs no tensors, and asks for memory in proportion to the l
 TEST_CASE("auto takes hopper if it can, and otherwise cuda, with the reason" *
           doctest::skip(!is_present(Backend::hopper))) {
   CHECK(plan(Trial({.seq = 100}), Backend::automatic).backend == Backend::hopper);
+  CHECK(plan(Trial({.seq = 32}), Backend::automatic).backend == Backend::cuda);
   const std::vector<Case> awkward = {{.dtype = Dtype::fp32},
                                      {.dim = 33},
                                      {.seq = 9, .storage = Storage::odd},
