@@ -73,11 +73,11 @@ DEVICE void summarise_rows(RowSummary (&summaries)[M][2], Tile<T, 16 * M, D>& dO
   done_reading();
 
   const float* lse = p.lse + (int64_t{h.batch} * p.heads + h.head) * p.seq;
-  UNROLL for (int m = 0; m < M; m++) {
+  UNROLL for (int f = 0; f < M; f++) {
     UNROLL for (int half = 0; half < 2; half++) {
-      const int row = first_row + 16 * m + row_in_half(half);
-      RowSummary& summary = summaries[m][half];
-      summary.delta = diagonal(products, m, half);
+      const int row = first_row + 16 * f + row_in_half(half);
+      RowSummary& summary = summaries[f][half];
+      summary.delta = diagonal(products, f, half);
       if (row < p.seq) summary.lse2 = base2_lse(load_global(lse + row));
       if (row / 2 < ceil_div(p.seq, 2) && lane() % 4 == 0) {
         store_global(&t.summaries_of(p, h)[row / 2].rows[row % 2], summary);
@@ -119,14 +119,14 @@ __global__ void __launch_bounds__(max_threads)
 
     Fragments<M, Bc> P = multiply_transposed(Q, K);  // S = Q Kᵀ, soon to be P
     if (step.partial) {
-      UNROLL for (int m = 0; m < M; m++) {
-        mask.apply(P[m], job, opaque(row) + 16 * m, step.tile * Bc);
+      UNROLL for (int f = 0; f < M; f++) {
+        mask.apply(P[f], job, opaque(row) + 16 * f, step.tile * Bc);
       }
     }
     Fragments<M, Bc> dS = multiply_transposed(dO, V);  // dP = dO Vᵀ, soon to be dS
-    UNROLL for (int m = 0; m < M; m++) {
-      UNROLL for (int i = 0; i < P[m].size; i++) {
-        summaries[m][half_of(i)].differentiate(P[m][i], dS[m][i], mask.scale);
+    UNROLL for (int f = 0; f < M; f++) {
+      UNROLL for (int i = 0; i < P[f].size; i++) {
+        summaries[f][half_of(i)].differentiate(P[f][i], dS[f][i], mask.scale);
       }
     }
     multiply_add(dQ, dS, K);  // dQ += dS K
@@ -209,17 +209,17 @@ __global__ void __launch_bounds__(max_threads)
 
     Fragments<M, Br> P = multiply_transposed(K, Q);  // Sᵀ = K Qᵀ
     if (step.partial) {
-      UNROLL for (int m = 0; m < M; m++) {
-        mask.apply_transposed(P[m], step.head, step.tile * Br, key + 16 * m);
+      UNROLL for (int f = 0; f < M; f++) {
+        mask.apply_transposed(P[f], step.head, step.tile * Br, key + 16 * f);
       }
     }
     Fragments<M, Br> dS = multiply_transposed(V, dO);  // dPᵀ = V dOᵀ
     // A lane's four elements of each 8 columns belong to one pair of query rows.
     UNROLL for (int slice = 0; slice < P[0].size; slice += 4) {
       const RowPair pair = load_shared(&summaries[column_of(slice) / 2]);
-      UNROLL for (int m = 0; m < M; m++) {
+      UNROLL for (int f = 0; f < M; f++) {
         UNROLL for (int i = slice; i < slice + 4; i++) {
-          pair.rows[i % 2].differentiate(P[m][i], dS[m][i], mask.scale);
+          pair.rows[i % 2].differentiate(P[f][i], dS[f][i], mask.scale);
         }
       }
     }

@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
   const Matrix<const T> values = v.head(job.batch, job.kv_head);
 
   Fragments<M, D> O = {};
-  OnlineSoftmax softmax[M];  // in this file `m` numbers a fragment, and is not the maximum
-  UNROLL for (int m = 0; m < M; m++) softmax[m].scale = mask.scale;
+  OnlineSoftmax softmax[M];
+  UNROLL for (int f = 0; f < M; f++) softmax[f].scale = mask.scale;
 
   VisibleTiles tiles(mask, schedule, job);
   Step step = tiles.next();
@@ -69,11 +69,11 @@ __global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
 
     Fragments<M, Bc> S = multiply_transposed(Q, K);  // S = Q Kᵀ
     if (step.partial) {
-      UNROLL for (int m = 0; m < M; m++) mask.apply(S[m], job, row + 16 * m, step.tile * Bc);
+      UNROLL for (int f = 0; f < M; f++) mask.apply(S[f], job, row + 16 * f, step.tile * Bc);
     }
-    UNROLL for (int m = 0; m < M; m++) {
-      softmax[m].absorb(S[m]);                              // the max and sum move on; S becomes P
-      if (softmax[m].max_rose()) softmax[m].rescale(O[m]);  // O shrinks to match
+    UNROLL for (int f = 0; f < M; f++) {
+      softmax[f].absorb(S[f]);                              // the max and sum move on; S becomes P
+      if (softmax[f].max_rose()) softmax[f].rescale(O[f]);  // O shrinks to match
     }
 
     wait_for_all_copies();
@@ -86,9 +86,9 @@ __global__ void __launch_bounds__(max_threads, (blocks_at_once<T, D>))
 
   const Attention& p = mask.p;
   float* lse = p.lse + (int64_t{job.batch} * p.heads + job.head) * p.seq;
-  UNROLL for (int m = 0; m < M; m++) {
-    const int first = row + 16 * m;
-    softmax[m].finish(O[m], lse + first, p.seq - first);  // O /= sum,  LSE = max + log sum
+  UNROLL for (int f = 0; f < M; f++) {
+    const int first = row + 16 * f;
+    softmax[f].finish(O[f], lse + first, p.seq - first);  // O /= sum,  LSE = max + log sum
   }
   store(o.head(job.batch, job.head), row, O, 1, Q);  // 1 × O, by way of Q's tile
 }

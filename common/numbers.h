@@ -14,7 +14,7 @@
 
 namespace flash {
 
-inline constexpr float log2_e = 1.4426950409F, ln_2 = 0.6931471806F;
+inline constexpr float log2_e = 1.4426950409F;
 
 template <class Integer>
 HOST_DEVICE constexpr Integer ceil_div(Integer n, std::type_identity_t<Integer> step) {

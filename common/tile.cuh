@@ -74,16 +74,16 @@ DEVICE void load(Tile<T, Rows, D>& tile, Matrix<const T> from, int first_row, Te
 template <int M, int N>
 struct Fragments {
   Fragment<N> part[M];
-  DEVICE Fragment<N>& operator[](int m) { return part[m]; }
-  DEVICE const Fragment<N>& operator[](int m) const { return part[m]; }
+  DEVICE Fragment<N>& operator[](int f) { return part[f]; }
+  DEVICE const Fragment<N>& operator[](int f) const { return part[f]; }
 };
 
 // The diagonal's element in one of this lane's rows. One lane of the quad holds it.
 template <int M>
-DEVICE float diagonal(const Fragments<M, 16 * M>& X, int m, int half) {
+DEVICE float diagonal(const Fragments<M, 16 * M>& X, int f, int half) {
   float mine = 0;
-  UNROLL for (int i = 0; i < X[m].size; i++) {
-    if (half_of(i) == half && column_of(i) == 16 * m + row_of(i)) mine = X[m][i];
+  UNROLL for (int i = 0; i < X[f].size; i++) {
+    if (half_of(i) == half && column_of(i) == 16 * f + row_of(i)) mine = X[f][i];
   }
   return quad_sum(mine);
 }
@@ -91,11 +91,11 @@ DEVICE float diagonal(const Fragments<M, 16 * M>& X, int m, int half) {
 // Rounds factor · X to T, into a tile.
 template <class T, int M, int D>
 DEVICE void round_into(Tile<T, 16 * M, D>& tile, const Fragments<M, D>& X, float factor) {
-  UNROLL for (int m = 0; m < M; m++) {
-    UNROLL for (int i = 0; i < X[m].size; i += 2) {
-      T* pair = tile.element(16 * m + 8 * half_of(i), i / 4 * 8, row_of(0), column_of(0));
-      const float left = factor * X[m][i];
-      const float right = factor * X[m][i + 1];
+  UNROLL for (int f = 0; f < M; f++) {
+    UNROLL for (int i = 0; i < X[f].size; i += 2) {
+      T* pair = tile.element(16 * f + 8 * half_of(i), i / 4 * 8, row_of(0), column_of(0));
+      const float left = factor * X[f][i];
+      const float right = factor * X[f][i + 1];
       if constexpr (is_fp32<T>) {
         store_shared(reinterpret_cast<float2*>(pair), {left, right});
       } else {

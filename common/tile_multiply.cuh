@@ -28,24 +28,24 @@ DEVICE uint32_t low_part(uint32_t x) {
 // TF32 has 11 bits. Two small products, with the bits that it drops, make that about 21.
 template <class T>
 inline constexpr bool has_small_products = is_fp32<T> && mma_reads_tf32;
-enum Products { small = 1, large = 2, both = small | large };
+enum Products { small_products = 1, large_product = 2, all_products = 3 };
 
 // Adds A B to 16 columns of C. Each B that is fetched serves all M fragments: shared memory is too
 // slow to keep the tensor cores busy otherwise.
 template <class T, int M, int N>
 DEVICE void accumulate(Fragments<M, N>& C, int column, const Operand (&a)[M], const Operand& b,
-                       Products which = both) {
-  UNROLL for (int m = 0; m < M; m++) {
+                       Products which = all_products) {
+  UNROLL for (int f = 0; f < M; f++) {
     UNROLL for (int half = 0; half < 2; half++) {
-      float* c = &C[m][column / 2 + 4 * half];
+      float* c = &C[f][column / 2 + 4 * half];
       const uint32_t b0 = b[2 * half], b1 = b[2 * half + 1];
-      if (has_small_products<T> && (which & small)) {
-        const Operand a_low = {low_part(a[m][0]), low_part(a[m][1]), low_part(a[m][2]),
-                               low_part(a[m][3])};
+      if (has_small_products<T> && (which & small_products)) {
+        const Operand a_low = {low_part(a[f][0]), low_part(a[f][1]), low_part(a[f][2]),
+                               low_part(a[f][3])};
         mma<T>(c, a_low, b0, b1);
-        mma<T>(c, a[m], low_part(b0), low_part(b1));
+        mma<T>(c, a[f], low_part(b0), low_part(b1));
       }
-      if (which & large) mma<T>(c, a[m], b0, b1);
+      if (which & large_product) mma<T>(c, a[f], b0, b1);
     }
   }
 }
@@ -59,16 +59,16 @@ struct Stretch {
 
   template <int D>
   DEVICE Stretch(const Fragments<M, D>& C, int column) {
-    UNROLL for (int m = 0; m < M; m++) {
-      UNROLL for (int i = 0; i < N / 2; i++) sum[m][i] = is_fp32<T> ? 0 : C[m][column / 2 + i];
+    UNROLL for (int f = 0; f < M; f++) {
+      UNROLL for (int i = 0; i < N / 2; i++) sum[f][i] = is_fp32<T> ? 0 : C[f][column / 2 + i];
     }
   }
   template <int D>
   DEVICE void finish(Fragments<M, D>& C, int column) const {
-    UNROLL for (int m = 0; m < M; m++) {
+    UNROLL for (int f = 0; f < M; f++) {
       UNROLL for (int i = 0; i < N / 2; i++) {
-        float& c = C[m][column / 2 + i];
-        c = is_fp32<T> ? c + sum[m][i] : sum[m][i];
+        float& c = C[f][column / 2 + i];
+        c = is_fp32<T> ? c + sum[f][i] : sum[f][i];
       }
     }
   }
@@ -83,11 +83,12 @@ DEVICE Fragments<Rows / 16, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, 
   ROLLED for (int first = 0; first < D / per_chunk<T>; first += chunks) {
     Stretch<T, M, N> stretch(C, 0);
     // An error in S is exponentiated. So the small products go first, while the sum is small too.
-    UNROLL for (int which = has_small_products<T> ? small : large; which <= large; which++) {
+    UNROLL for (int which = has_small_products<T> ? small_products : large_product;
+                which <= large_product; which++) {
       UNROLL for (int k = 0; k < chunks; k += 2) {
         Operand a[M], b;
-        UNROLL for (int m = 0; m < M; m++) {
-          load_matrices<false>(a[m], A.at(16 * m, k, lane() % 16, lane() / 16) + first);
+        UNROLL for (int f = 0; f < M; f++) {
+          load_matrices<false>(a[f], A.at(16 * f, k, lane() % 16, lane() / 16) + first);
         }
         UNROLL for (int n = 0; n < N; n += 16) {
           load_matrices<false>(b, B.at(n, k, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2) + first);
@@ -135,7 +136,7 @@ DEVICE void multiply_add(Fragments<M, D>& C, const Fragments<M, N>& P, Tile<T, N
     Stretch<T, M, columns> stretch(C, first);
     UNROLL for (int k = 0; k < N; k += 2 * per_chunk<T>) {
       Operand a[M], b;
-      UNROLL for (int m = 0; m < M; m++) to_operand<T>(a[m], P[m], k);
+      UNROLL for (int f = 0; f < M; f++) to_operand<T>(a[f], P[f], k);
       UNROLL for (int n = 0; n < columns; n += 16) {
         load_transposed(b, B, k, first + n);
         accumulate<T>(stretch.sum, n, a, b);
