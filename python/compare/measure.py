@@ -40,7 +40,7 @@ def host_ms(function: Callable[[], Any], calls: int) -> float:
 
 def milliseconds(case: Case, function: Callable[[], Any]) -> float:
     if case.section != "overhead":
-        return host_ms(function, calls=3) if case.section == "cpu" else graph_ms(function)
+        return host_ms(function, calls=7) if case.section == "cpu" else graph_ms(function)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # waking other threads would swamp what is being measured
     ms = host_ms(function, calls=1000)
