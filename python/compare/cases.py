@@ -60,7 +60,7 @@ CASES = [
     Case("off-grid", 4, 16, 16, 4096, 128, "causal", "float16"),
     *(Case("cpu", 1, 8, 8, seq, 64, mask, "float32") for seq, mask in product((2048, 8192), BOTH)),
     Case("overhead", 1, 1, 1, 16, 64),  # on an H100 this one goes to cuda, and the next to hopper
-    Case("overhead", 1, 1, 1, 128, 64),
+    Case("overhead", 1, 16, 16, 2048, 64),
 ]
 
 # Each section's contenders. Those named flash... are ours; their output is checked.

@@ -46,15 +46,17 @@ def run(
     operation: Callable[..., int], like: Tensor, scale: float, backend: str, fields: Sequence[int]
 ) -> None:
     """Runs an operation in the dtype and on the device of `like`. `fields` end its record."""
-    gpu = like.get_device()  # -1 on the CPU, where torch.cuda.device does nothing
+    gpu = like.get_device()  # -1 on the CPU
+    if gpu >= 0 and gpu != torch._C._cuda_getDevice():
+        with torch.cuda.device(gpu):
+            return run(operation, like, scale, backend, fields)
     stream = torch._C._cuda_getCurrentRawStream(gpu) if gpu >= 0 else 0
     header = scale, stream, gpu >= 0, BACKENDS.index(backend), DTYPES.index(like.dtype)
     record = struct.pack(f"dP3q{len(fields)}q", *header, *fields)
-    with torch.cuda.device(gpu):
-        result = operation(record, None, 0)
-        if result > 0:
-            workspace = like.new_empty(result, dtype=torch.uint8)
-            result = operation(record, workspace.data_ptr(), result)
+    result = operation(record, None, 0)
+    if result > 0:
+        workspace = like.new_empty(result, dtype=torch.uint8)
+        result = operation(record, workspace.data_ptr(), result)
     if result != 0:
         error = ValueError if result == BAD_INPUT else RuntimeError
         raise error(c_api.flash_last_error().decode())
