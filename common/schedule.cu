@@ -86,11 +86,10 @@ __global__ void rank_strips(Schedule schedule, int tables, const CountedStrip* c
   if (lane() == 0) schedule.longest_first[table_start + rank] = mine.strip;
 }
 
-// Strips of equal length need no mixing. Unequal ones need a few jobs for each SM of a large
-// GPU to even out, as long as all that those jobs walk over can stay in L2.
-int heads_to_mix(const Mask& mask, const Schedule& schedule) {
+// Strips of equal length need no mixing. Unequal ones do, as long as all that the mixed heads walk
+// over can stay in L2.
+int heads_to_mix(const Mask& mask, const Schedule& schedule, int64_t enough_jobs) {
   constexpr int64_t cache_bytes = 32 << 20;
-  const int64_t enough_jobs = schedule.walk == Walk::along_keys ? 256 : 512;
   const Attention& p = mask.p;
   if (!p.causal && !mask.tables()) return 1;
   // Along the keys that is K and V. Down the rows it is Q, dO and a float sum for dQ.
@@ -127,10 +126,10 @@ Mask prepare_mask(const Attention& p, int Br, int Bc, Call& call) {
   return mask;
 }
 
-Schedule prepare_schedule(const Mask& mask, Walk walk, int heads, Call& call) {
+Schedule prepare_schedule(const Mask& mask, Walk walk, int heads, int enough_jobs, Call& call) {
   Schedule schedule{walk, heads, mask.row_tiles, mask.key_tiles};
   if (walk == Walk::down_rows) std::swap(schedule.strips, schedule.steps);
-  schedule.mixed_heads = heads_to_mix(mask, schedule);
+  schedule.mixed_heads = heads_to_mix(mask, schedule, enough_jobs);
   schedule.jobs = int64_t{mask.p.batch} * heads * schedule.strips;
   if (schedule.jobs > max_length) call.fail(Status::bad_input, "over 2^30 tiles: split the batch");
   if (!mask.tables()) return schedule;

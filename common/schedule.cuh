@@ -49,7 +49,8 @@ struct Schedule {
 };
 
 // Takes the workspace for `longest_first`, if it is needed, and starts the kernels that fill it.
-Schedule prepare_schedule(const Mask& mask, Walk walk, int heads, Call& call);
+// `enough_jobs` is how many it takes to even out the end: a few for each block that runs at once.
+Schedule prepare_schedule(const Mask& mask, Walk walk, int heads, int enough_jobs, Call& call);
 
 // One stop on a job's walk. It is false once the walk is over.
 struct Step {

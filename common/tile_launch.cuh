@@ -61,7 +61,9 @@ void launch_jobs(Kernel kernel, Walk walk, const Attention& p, Call& call,
   const int owned = warps * 16 * Shared::M;
   const Mask mask = owns_rows ? prepare_mask(p, owned, Shared::step_size, call)
                               : prepare_mask(p, Shared::step_size, owned, call);
-  const Schedule schedule = prepare_schedule(mask, walk, owns_rows ? p.heads : p.kv_heads, call);
+  constexpr int enough_jobs = 1024;
+  const Schedule schedule =
+      prepare_schedule(mask, walk, owns_rows ? p.heads : p.kv_heads, enough_jobs, call);
   const Grid grid = {schedule.jobs, warps * warp_size, shared_bytes<Shared>(warps)};
   launch(kernel, grid, call, mask, schedule, arguments...);
 }

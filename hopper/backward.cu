@@ -315,10 +315,11 @@ RollingSums<D> take_dq_sums(const Mask& mask, const Schedule& schedule, Call& ca
 template <class T, int D>
 void run(const Attention& p, const Gradients& g, Call& call) {
   using Block = Backward<T, D>;
+  constexpr int enough_jobs = 512;
   const Mask mask = prepare_mask(p, Block::Br, Block::Bc, call);
   const bool split = split_groups(mask, call);
   const Schedule schedule =
-      prepare_schedule(mask, Walk::down_rows, split ? p.heads : p.kv_heads, call);
+      prepare_schedule(mask, Walk::down_rows, split ? p.heads : p.kv_heads, enough_jobs, call);
   const int64_t row_tiles = int64_t{p.batch} * p.heads * mask.row_tiles;
   const int bands_in_k = mask.key_tiles * Block::Bc / 16;
   const int64_t q_bands = row_tiles * Block::Br / 16;

@@ -172,7 +172,7 @@ TEST_CASE("auto takes hopper if it can, and otherwise cuda, with the reason" *
   const std::vector<Case> awkward = {{.dtype = Dtype::fp32},
                                      {.dim = 33},
                                      {.seq = 9, .storage = Storage::odd},
-                                     {.deterministic = true}};
+                                     {.seq = 100, .deterministic = true}};
   for_each_case(awkward, [](const Case& c) {
     const Trial trial(c);
     const Status hopper = plan(trial, Backend::hopper).status;
