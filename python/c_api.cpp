@@ -96,11 +96,11 @@ int64_t flash_attention(const void* record, void* workspace, size_t bytes) {
   const Launch launch = launch_of(call, workspace, bytes);
   Gradients g;
   if (call.backward) g = {call.d_o, call.dq, call.dk, call.dv, call.deterministic != 0};
-  if (!workspace) {
-    const Plan plan = call.backward ? plan_backward(p, g, launch) : plan_forward(p, launch);
-    if (plan.status && plan.workspace_bytes > 0) return int64_t(plan.workspace_bytes);
-  }
-  return result(call.backward ? backward(p, g, launch) : forward(p, launch));
+  const Status status = call.backward ? backward(p, g, launch) : forward(p, launch);
+  if (status) return 0;
+  const Plan plan = call.backward ? plan_backward(p, g, launch) : plan_forward(p, launch);
+  return plan.status && plan.workspace_bytes > bytes ? int64_t(plan.workspace_bytes)
+                                                     : result(status);
 }
 
 int64_t flash_softmax(const void* record, void* workspace, size_t bytes) {

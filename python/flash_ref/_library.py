@@ -12,6 +12,7 @@ from torch import Tensor
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BACKENDS = ("auto", "cpu", "cuda", "hopper", "emulated")
 BAD_INPUT = -1
+FIRST_WORKSPACE = 512  # bytes: enough for a plain forward pass, which then takes just one call
 
 _path = Path(__file__).with_name("libflash_ref.so")
 if not _path.exists():
@@ -53,8 +54,8 @@ def run(
     stream = torch._C._cuda_getCurrentRawStream(gpu) if gpu >= 0 else 0
     header = scale, stream, gpu >= 0, BACKENDS.index(backend), DTYPES.index(like.dtype)
     record = struct.pack(f"dP3q{len(fields)}q", *header, *fields)
-    result = operation(record, None, 0)
-    if result > 0:
+    result = FIRST_WORKSPACE if operation is c_api.flash_attention else operation(record, None, 0)
+    while result > 0:
         workspace = like.new_empty(result, dtype=torch.uint8)
         result = operation(record, workspace.data_ptr(), result)
     if result != 0:
