@@ -12,7 +12,7 @@ from ._library import BACKENDS, DTYPES
 def inputs(*tensors: Tensor) -> Sequence[Tensor]:
     """The tensors, cast as autocast asks, with one dtype and device."""
     device = tensors[0].device
-    kind = device.type
+    kind = "cuda" if tensors[0].is_cuda else device.type  # the latter is slow
     if kind not in ("cpu", "cuda", "meta"):
         raise ValueError(f"flash_ref takes CPU and CUDA tensors, not {kind} ones")
     if kind != "meta" and torch.is_autocast_enabled(kind):
