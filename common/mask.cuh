@@ -92,8 +92,9 @@ struct Mask {
   DEVICE void apply_transposed(Fragment<N>& S, const Head& h, int first_row, int first_key) const {
     if (scales_first) apply_dense<true>(S, h, first_row, first_key);
     if (key_bias) {
-      UNROLL for (int i = 0; i < S.size; i++) S[i] +=
-          key_bias[entry(h.table, first_key) + row_of(i)];
+      UNROLL for (int i = 0; i < S.size; i++) {
+        S[i] += key_bias[entry(h.table, first_key) + row_of(i)];
+      }
     }
     HiddenRows keys[2];
     UNROLL for (int half = 0; half < 2; half++) {

@@ -148,8 +148,9 @@ struct Backward {
       mask.apply_transposed(S, head, note.tile() * Br + my.row, job.tile * Bc + my.warp_key());
     }
     my.exp_unit.take();  // in turn, so that the other consumer keeps the tensor cores busy
-    UNROLL for (int i = 0; i < S.size; i++) S[i] =
-        fast_exp2(fmaf(S[i], mask.scale * log2_e, -lse[i]));
+    UNROLL for (int i = 0; i < S.size; i++) {
+      S[i] = fast_exp2(fmaf(S[i], mask.scale * log2_e, -lse[i]));
+    }
     Rounded<T, my_rows> P(S);
     P.pin();
     ds.wait_empty(turn);  // here, it stops ptxas from starting dP early and spilling registers
