@@ -42,6 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments.cases = []
     for section in arguments.sections:
         matching = [c for c in CASES if c.section == section and arguments.match in c.label]
+        if section == "overhead" and not torch.cuda.device_count():
+            matching = matching[:1]  # a CPU call waits for its work, so only the tiny one tells
         arguments.cases += matching[: arguments.limit]
     if not arguments.cases:
         parser.error("no case is left to compare")
