@@ -2,18 +2,23 @@
 #include <csignal>
 #include <utility>
 
-#include "support/cli/steps.h"
+#include "support/cli/load.h"
+#include "support/cli/measure.h"
+#include "support/cli/options.h"
+#include "support/cli/report.h"
+#include "support/cli/save.h"
 
 namespace flash::cli {
 namespace {
 
 void print(const std::string& text) {
+  show_progress("");
   if (std::fputs(text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0) return;
-  throw Failure(Exit::machine_error, "cannot write the report to stdout");
+  give_up("cannot write the report to stdout");
 }
 
 void require_pass(const Report& report) {
-  if (!report.failure().empty()) throw Failure(Exit::check_failed, report.failure());
+  if (!failure_of(report).empty()) throw Failure(Exit::check_failed, failure_of(report));
 }
 
 template <class AnyWorkload>
@@ -68,9 +73,9 @@ void sweep(Options options) {
     }
     for (const Result& r : results) {
       const bool stays = all_the_way && &r == &results.back();
-      const double simple_ms =
-          r.plan.backend == Backend::simple ? r.forward.median_ms + r.backward.median_ms : 0;
-      if (stays || std::max(r.checked_ms, simple_ms) <= slow_ms) backends.push_back(r.plan.backend);
+      const bool fast = r.plan.backend == Backend::cuda || r.plan.backend == Backend::hopper ||
+                        r.forward.median_ms + r.backward.median_ms <= slow_ms;
+      if (stays || fast) backends.push_back(r.plan.backend);
     }
     reports.push_back({as_attention(w.p), results});
   }
@@ -87,10 +92,8 @@ void run(const Options& options) {
   return options.sweep ? sweep<AttentionWorkload>(options) : run_once<AttentionWorkload>(options);
 }
 
-// An error is one line, whatever a path or a flag that it quotes may hold.
-int print_error(Exit exit, std::string message) {
-  std::ranges::replace_if(message, [](unsigned char c) { return c < ' '; }, '?');
-  std::fprintf(stderr, "flash: %s\n", message.c_str());
+int print_error(Exit exit, const std::string& message) {
+  print_message(message);
   return int(exit);
 }
 

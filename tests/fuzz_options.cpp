@@ -1,7 +1,7 @@
 // libFuzzer on the flags: any words are either refused, or give a workload that can be planned.
 #include <cstdlib>
 
-#include "support/cli/steps.h"
+#include "support/cli/load.h"
 
 using namespace flash::cli;
 

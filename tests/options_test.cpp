@@ -1,7 +1,8 @@
 // Flags as people type them, and the ones that must be refused.
+#include "support/cli/options.h"
+
 #include <doctest/doctest.h>
 
-#include "support/cli/steps.h"
 #include "support/cli/text.h"
 
 namespace flash::cli {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "support/cli/steps.h"
+#include "support/cli/measure.h"
 #include "support/cli/text.h"
 #include "support/common/mask.h"
 #include "tests/workloads.h"

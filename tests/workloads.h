@@ -4,9 +4,15 @@
 //   Status status = run(w, Backend::cuda);
 //   Check check = check_outputs(w.p, w.g);
 #pragma once
-#include "support/cli/workload.h"
+#include "support/cli/patterns.h"
 
 namespace flash::cli {
+
+inline double gpu_bytes_free() { return find_gpu().bytes_free(); }
+inline Buffer gpu_allocate(size_t bytes) { return find_gpu().allocate(bytes); }
+inline void gpu_copy(void* to, const void* from, size_t bytes) {
+  find_gpu().copy(static_cast<char*>(to), static_cast<const char*>(from), bytes, nullptr);
+}
 
 inline void set(const Tensor& t, int batch, int head, int row, int column, float x) {
   with_type(t.dtype,

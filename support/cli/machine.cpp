@@ -2,7 +2,6 @@
 #include "support/cli/machine.h"
 
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <cstring>
@@ -19,10 +18,9 @@
 #endif
 
 namespace flash::cli {
+namespace {
 
 // ---- The host. Where /proc is missing, its limits do not apply. ----
-
-namespace {
 
 int host_threads() {
 #ifdef _OPENMP
@@ -75,21 +73,21 @@ double room_in_cgroup(const char* hierarchy, const char* root, const char* cap, 
   return room;
 }
 
-}  // namespace
-
-std::string host_name() {
-  const std::string model = field("/proc/cpuinfo", "model name\t: ");
-  return concat(model.empty() ? "CPU" : model, ", ", host_threads(), " threads");
-}
-
+// The least of free memory, `ulimit`'s caps and a container's cap.
 double host_bytes_free() {
-  const double installed = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
   const double room = std::min(
-      {number("/proc/meminfo", "MemAvailable:", installed / kilobyte) * kilobyte,
+      {number("/proc/meminfo", "MemAvailable:", INFINITY) * kilobyte,
        room_under_ulimit(RLIMIT_AS, "VmSize:"), room_under_ulimit(RLIMIT_DATA, "VmData:"),
        room_in_cgroup("0::", "/sys/fs/cgroup", "memory.max", "anon "),
        room_in_cgroup(":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ")});
   return std::max(room, 0.0);
+}
+
+// Calls body(start, count) for pieces of a buffer, on all cores.
+void for_each_chunk(size_t bytes, auto body) {
+  constexpr size_t chunk = 1 << 20;
+#pragma omp parallel for if (bytes > chunk)
+  for (size_t start = 0; start < bytes; start += chunk) body(start, std::min(chunk, bytes - start));
 }
 
 Buffer host_allocate(size_t bytes) {
@@ -98,6 +96,10 @@ Buffer host_allocate(size_t bytes) {
                 [](void* data) { operator delete(data, alignment); });
   for_each_chunk(bytes, [&](size_t at, size_t n) { std::memset(buffer.get() + at, 0xff, n); });
   return buffer;
+}
+
+void host_copy(char* to, const char* from, size_t bytes, void* /*stream*/) {
+  for_each_chunk(bytes, [&](size_t at, size_t n) { std::memcpy(to + at, from + at, n); });
 }
 
 std::vector<double> host_times(const Work& work, std::optional<int> runs) {
@@ -118,15 +120,12 @@ std::vector<double> host_times(const Work& work, std::optional<int> runs) {
 // ---- The GPU ----
 
 #ifdef FLASH_CUDA
-namespace {
-
 void must(cudaError_t error, const char* doing) {
-  if (error == cudaSuccess) return;
-  throw Failure(Exit::machine_error, "the GPU failed while ", doing, ": ",
-                cudaGetErrorString(error));
+  if (error) give_up("the GPU failed while ", doing, ": ", cudaGetErrorString(error));
 }
 
 const auto timed_stream = cudaStreamPerThread;  // the default stream cannot be captured
+constexpr size_t flush_bytes = 256 << 20;
 
 // Replaying captured work means that the host's time to launch it is never measured.
 cudaGraphExec_t capture(const Work& work) {
@@ -162,24 +161,10 @@ std::vector<double> replay(cudaGraphExec_t graph, char* flush, int runs) {
   return times;
 }
 
-Gpu look_for_gpu() {
-  int driver = 0, device = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    return {false, "no NVIDIA driver is installed"};
-  }
-  cudaDeviceProp properties = {};
-  cudaError_t error = cudaGetDevice(&device);
-  if (error == cudaSuccess) error = cudaGetDeviceProperties(&properties, device);
-  if (error != cudaSuccess) return {false, concat("no usable GPU: ", cudaGetErrorString(error))};
-  return {true, properties.name};
-}
-
-}  // namespace
-
-size_t gpu_bytes_free() {
+double gpu_bytes_free() {
   size_t free = 0, total = 0;
   must(cudaMemGetInfo(&free, &total), "starting");
-  return free;
+  return std::max(double(free) - flush_bytes, 0.0);  // timing needs the rest
 }
 
 Buffer gpu_allocate(size_t bytes) {
@@ -190,13 +175,11 @@ Buffer gpu_allocate(size_t bytes) {
   return buffer;
 }
 
-void gpu_copy(void* to, const void* from, size_t bytes) {
+void gpu_copy(char* to, const char* from, size_t bytes, void* stream) {
+  const auto on = cudaStream_t(stream);
+  if (on) return must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, on), "copying");
   must(cudaDeviceSynchronize(), "running a kernel");
   must(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
-}
-
-void gpu_enqueue_copy(void* to, const void* from, size_t bytes, void* stream) {
-  must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, cudaStream_t(stream)), "copying");
 }
 
 // A busy GPU reaches its power limit and slows down, so it idles first, and is timed briefly.
@@ -215,22 +198,32 @@ std::vector<double> gpu_times(const Work& work, std::optional<int> runs) {
   return time(runs.value_or(std::max(int(measured_ms / each_ms), 1)));
 }
 
-#else
-
-static Gpu look_for_gpu() {
-  return {false, "this build has no GPU code, as it was made without nvcc"};
+Device look_for_gpu() {
+  int driver = 0, device = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return {false, "no NVIDIA driver is installed"};
+  }
+  cudaDeviceProp properties = {};
+  cudaError_t error = cudaGetDevice(&device);
+  if (error == cudaSuccess) error = cudaGetDeviceProperties(&properties, device);
+  if (error != cudaSuccess) return {false, concat("no usable GPU: ", cudaGetErrorString(error))};
+  return {true, properties.name, gpu_bytes_free, gpu_allocate, gpu_copy, gpu_times};
 }
-[[noreturn]] static void no_gpu() { throw Failure(Exit::machine_error, find_gpu().description); }
-size_t gpu_bytes_free() { no_gpu(); }
-Buffer gpu_allocate(size_t /*bytes*/) { no_gpu(); }
-void gpu_copy(void* /*to*/, const void* /*from*/, size_t /*bytes*/) { no_gpu(); }
-std::vector<double> gpu_times(const Work& /*work*/, std::optional<int> /*runs*/) { no_gpu(); }
-void gpu_enqueue_copy(void* /*to*/, const void* /*from*/, size_t, void* /*stream*/) { no_gpu(); }
-
+#else
+Device look_for_gpu() { return {false, "this build has no GPU code, as it was made without nvcc"}; }
 #endif
 
-const Gpu& find_gpu() {
-  static const Gpu gpu = look_for_gpu();
+}  // namespace
+
+const Device& host() {
+  static const std::string model = field("/proc/cpuinfo", "model name\t: ");
+  static const auto name = concat(model.empty() ? "CPU" : model, ", ", host_threads(), " threads");
+  static const Device cpu = {true, name, host_bytes_free, host_allocate, host_copy, host_times};
+  return cpu;
+}
+
+const Device& find_gpu() {
+  static const Device gpu = look_for_gpu();
   return gpu;
 }
 

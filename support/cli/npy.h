@@ -10,7 +10,6 @@
 #include <filesystem>
 #include <numeric>
 
-#include "support/cli/text.h"
 #include "support/cli/workload.h"
 
 namespace flash::cli {
@@ -47,7 +46,6 @@ class NpyFile {
     count_ = int64_t(bytes) / element_bytes_;
   }
 
-  const std::string& name() const { return name_; }
   const Dims& dims() const { return dims_; }
   int rank() const { return int(dims_.size()); }
   bool holds_floats() const { return kind_ == 'f'; }
@@ -93,7 +91,7 @@ class NpyFile {
       cli::refuse(path, ": not a regular file; save an array there with numpy.save");
     }
     File file(std::fopen(path.c_str(), "rb"), std::fclose);
-    if (!file) throw Failure(Exit::machine_error, "cannot read ", path, ": ", std::strerror(errno));
+    if (!file) give_up("cannot read ", path, ": ", std::strerror(errno));
     return file;
   }
 
@@ -184,7 +182,7 @@ class NpyFile {
   void read_bytes(void* to, size_t count) const {
     if (std::fread(to, 1, count, file_.get()) == count) return;
     if (!std::ferror(file_.get())) refuse("it is cut short; save it again");
-    throw Failure(Exit::machine_error, "cannot read ", name_, ": ", std::strerror(errno));
+    give_up("cannot read ", name_, ": ", std::strerror(errno));
   }
 
   double decode(const unsigned char* bytes) const {

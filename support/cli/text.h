@@ -1,14 +1,19 @@
-// Messages: putting strings together, and stopping with one line for stderr and an exit status.
+// Messages: putting strings together, writing to stderr, and stopping with an exit status.
 #pragma once
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <sstream>
 #include <stdexcept>
+#include <vector>
 
 #include "flash.h"
 
 namespace flash::cli {
+
+using Texts = std::vector<std::string>;
 
 // One number in a printf format.
 inline std::string formatted(const char* format, double number) {
@@ -44,8 +49,16 @@ inline std::string bytes_text(double bytes) {
   return formatted("%.3g", bytes) + units[unit];
 }
 
-inline void print_note(const std::string& note) {
-  std::fprintf(stderr, "flash: note: %s\n", note.c_str());
+// A terminal shows the step that is running, until the next one replaces it.
+inline void show_progress(const std::string& step) {
+  if (isatty(STDERR_FILENO)) std::fprintf(stderr, "\033[K%s\r", step.c_str());
+}
+
+// A message is one line, whatever a path or a flag that it quotes may hold.
+inline void print_message(std::string message) {
+  std::ranges::replace_if(message, [](unsigned char c) { return c < ' '; }, '?');
+  show_progress("");
+  std::fprintf(stderr, "flash: %s\n", message.c_str());
 }
 
 enum class Exit : uint8_t { passed, check_failed, bad_input, machine_error };
@@ -56,11 +69,11 @@ struct Failure : std::runtime_error {
 };
 
 [[noreturn]] void refuse(const auto&... parts) { throw Failure(Exit::bad_input, parts...); }
+[[noreturn]] void give_up(const auto&... parts) { throw Failure(Exit::machine_error, parts...); }
 
 inline void require(const Status& status) {
-  if (status) return;
-  const bool bad_input = status.code == Status::bad_input;
-  throw Failure(bad_input ? Exit::bad_input : Exit::machine_error, status.message);
+  if (status.code == Status::bad_input) refuse(status.message);
+  if (!status) give_up(status.message);
 }
 
 }  // namespace flash::cli

@@ -1,9 +1,15 @@
 // Generated masks. Each named pattern is one rule: which rows cannot see key j? The answer is the
 // key's FlashMask columns, whose meaning flash.h gives. The rules count rows as if seq were seq_k.
-#include "support/cli/text.h"
+#pragma once
 #include "support/cli/workload.h"
 
 namespace flash::cli {
+
+struct PatternSizes {
+  int window = 0;         // 0, or no documents, means in proportion to seq_k
+  std::vector<int> docs;  // lengths; the keys left over are one more document
+  uint64_t seed = 0;
+};
 
 // What a rule may ask about key j. Its default sizes are for 8192 keys, and scale with seq_k.
 struct PatternKey {
@@ -17,31 +23,33 @@ struct PatternKey {
   int64_t window_or(int64_t size) const { return sizes.window > 0 ? sizes.window : scaled(size); }
 };
 
-namespace {
-
 using Columns = std::array<int64_t, 4>;
 
-Columns sliding_window(const PatternKey& k) {
+inline Columns sliding_window(const PatternKey& k) {
   return {k.j + std::max<int64_t>(k.window_or(1024), 1)};
 }
-Columns document(const PatternKey& k) { return {k.end, k.start}; }
-Columns share_question(const PatternKey& k) { return {k.document == 0 ? k.never : k.end}; }
-Columns blockwise(const PatternKey& k) { return {k.end, k.end < k.never ? k.last_start : k.never}; }
-Columns prefix_causal(const PatternKey& k) { return {k.never, k.j < k.window_or(1024) ? 0 : k.j}; }
+inline Columns document(const PatternKey& k) { return {k.end, k.start}; }
+inline Columns share_question(const PatternKey& k) { return {k.document == 0 ? k.never : k.end}; }
+inline Columns blockwise(const PatternKey& k) {
+  return {k.end, k.end < k.never ? k.last_start : k.never};
+}
+inline Columns prefix_causal(const PatternKey& k) {
+  return {k.never, k.j < k.window_or(1024) ? 0 : k.j};
+}
 
-Columns global_window(const PatternKey& k) {
+inline Columns global_window(const PatternKey& k) {
   const int64_t globals = 16, window = k.window_or(512);
   return {k.j < globals ? k.never : k.j + window + 1, k.never, globals,
           std::max(k.j - window, globals)};
 }
 
-Columns prefix_document(const PatternKey& k) {
+inline Columns prefix_document(const PatternKey& k) {
   constexpr std::array prefixes = {1024, 1742, 512};
   const int64_t prefix = k.window_or(prefixes[k.document % prefixes.size()]);
   return {k.end, k.j < k.start + prefix ? k.start : k.j};
 }
 
-Columns qk_sparse(const PatternKey& k) {
+inline Columns qk_sparse(const PatternKey& k) {
   for (const auto& [first, length] : {std::pair{1024, 538}, {2358, 1700}}) {
     const int64_t start = k.scaled(first), end = start + k.scaled(length);
     if (start <= k.j && k.j < end) return {k.j, end};
@@ -50,34 +58,22 @@ Columns qk_sparse(const PatternKey& k) {
 }
 
 // A random half of the keys are evicted, each at a random row of the second half.
-Columns random_eviction(const PatternKey& k) {
+inline Columns random_eviction(const PatternKey& k) {
   const uint64_t bits = random_bits(k.sizes.seed, k.j);
   if (bits % 2 == 0) return {k.never};
   return {std::max(k.never / 2 + int64_t(bits / 2 % (k.never - k.never / 2)), k.j + 1)};
 }
 
-template <class T>
-View<const T> random_mask(Memory& memory, RandomMask kind, Shape shape, uint64_t seed, T hidden,
-                          int spared_keys) {
-  if (kind == RandomMask::none) return {};
-  const bool padding = kind == RandomMask::padding;
-  const int64_t keys = shape[3];
-  if (padding) shape = {shape[0], 1, 1, keys};
-  return memory.array<T>(shape, [&](T* data) {
-    for_each_row(shape, [&](int64_t n, int, int, int) {
-      const uint64_t row_seed = random_bits(seed, n);
-      const int64_t kept = keys - int64_t(row_seed % (keys / 4 + 1));
-      for (int64_t j = 0; j < keys; j++) {
-        const bool hide = padding ? j >= kept : random_bits(row_seed, j) % 2 == 1;
-        data[n * keys + j] = hide && j >= spared_keys ? hidden : 0;
-      }
-    });
-  });
-}
+struct MaskPattern {
+  enum SizedBy : uint8_t { nothing = 0, window = 1, docs = 2, both = 3 };
+  std::string_view name;
+  bool causal;
+  int columns;
+  SizedBy sized_by;
+  Columns (*ranges_of)(const PatternKey& key);
+};
 
-}  // namespace
-
-constexpr std::array<MaskPattern, 12> patterns = {{
+inline constexpr std::array<MaskPattern, 12> patterns = {{
     {"full", false, 0},
     {"causal", true, 0},
     {"sliding-window", true, 1, MaskPattern::window, sliding_window},
@@ -92,7 +88,9 @@ constexpr std::array<MaskPattern, 12> patterns = {{
     {"random-eviction", true, 1, MaskPattern::nothing, random_eviction},
 }};
 
-void add_pattern(AttentionWorkload& w, const MaskPattern& pattern, const PatternSizes& sizes) {
+// Sets the ranges, which every batch and head shares, and `causal` if the pattern is causal.
+inline void add_pattern(AttentionWorkload& w, const MaskPattern& pattern,
+                        const PatternSizes& sizes) {
   Attention& p = w.p;
   p.causal = p.causal || pattern.causal;
   p.range_columns = pattern.columns;
@@ -121,13 +119,38 @@ void add_pattern(AttentionWorkload& w, const MaskPattern& pattern, const Pattern
   });
 }
 
+// `padding` is [batch, 1, 1, seq_k], and hides up to a quarter of each batch's keys, at the end.
+// `dense` hides a random half. As a bias it has the shape of `scores`; as bools, one head.
+enum class RandomMask : uint8_t { none, padding, dense };
+inline constexpr float lowest_fp16 = -65504;
+
+template <class T>
+View<const T> random_mask(Memory& memory, RandomMask kind, Shape shape, uint64_t seed, T hidden,
+                          int spared_keys) {
+  if (kind == RandomMask::none) return {};
+  const bool padding = kind == RandomMask::padding;
+  const int64_t keys = shape[3];
+  if (padding) shape = {shape[0], 1, 1, keys};
+  return memory.array<T>(shape, [&](T* data) {
+    for_each_row(shape, [&](int64_t n, int, int, int) {
+      const uint64_t row_seed = random_bits(seed, n);
+      const int64_t kept = keys - int64_t(row_seed % (keys / 4 + 1));
+      for (int64_t j = 0; j < keys; j++) {
+        const bool hide = padding ? j >= kept : random_bits(row_seed, j) % 2 == 1;
+        data[n * keys + j] = hide && j >= spared_keys ? hidden : 0;
+      }
+    });
+  });
+}
+
 // The first key is spared, so that every row of a causal problem has one key without the penalty.
-View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores, uint64_t seed,
-                              float penalty) {
+inline View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores,
+                                     uint64_t seed = 0, float penalty = lowest_fp16) {
   return random_mask(memory, kind, scores, seed, penalty, /*spared_keys=*/1);
 }
 
-View<const uint8_t> random_hidden(Memory& memory, RandomMask kind, Shape scores, uint64_t seed) {
+inline View<const uint8_t> random_hidden(Memory& memory, RandomMask kind, Shape scores,
+                                         uint64_t seed) {
   scores[1] = 1;
   return random_mask<uint8_t>(memory, kind, scores, ~seed, 1, /*spared_keys=*/0);
 }

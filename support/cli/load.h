@@ -1,26 +1,45 @@
 // Builds a workload from the flags alone, with random inputs, or from the files in --in. Every
 // refusal names the file, the cause and the fix.
+#pragma once
 #include <set>
 
+#include "support/cli/check.h"
 #include "support/cli/npy.h"
-#include "support/cli/steps.h"
+#include "support/cli/options.h"
 
 namespace flash::cli {
-namespace {
 
-namespace fs = std::filesystem;
-using std::optional;
-using Names = std::vector<std::string>;
+// How files arrange their tensors. Results take the form that the inputs have.
+struct Form {
+  Layout layout = Layout::bhsd;
+  int rank = 4;  // with fewer axes, the leading ones are merged
+  bool packed = false;
+
+  Dims dims(const Slot& slot) const {
+    const Shape shape = slot.tensor.shape;
+    if (slot.is_lse()) return {shape.begin() + (packed ? 1 : 0), shape.end() - 1};
+    Dims dims;
+    for (const int axis : axes_of(layout)) dims.push_back(shape[axis]);
+    for (; std::ssize(dims) > rank; dims.erase(dims.begin())) dims[1] *= dims[0];
+    return dims;
+  }
+};
+
+struct Loaded {
+  Form form;
+  std::vector<Candidate> candidates;  // the files of --check, one for each output's slot
+  Texts notes;                        // for the report
+};
 
 // ---- Folders, shapes and values ----
 
 class Folder {
  public:
   // Refuses any .npy that is neither wanted nor tolerated, because it is probably misspelt.
-  Folder(const char* flag, const std::string& path, const Names& wanted, const Names& tolerated)
+  Folder(const char* flag, const std::string& path, const Texts& wanted, const Texts& tolerated)
       : path_(path) {
     std::error_code error;
-    const fs::directory_iterator entries(path, error);
+    const std::filesystem::directory_iterator entries(path, error);
     if (error) {
       const bool denied = error == std::errc::permission_denied;
       throw Failure(denied ? Exit::machine_error : Exit::bad_input, flag, " ", path, ": ",
@@ -28,7 +47,7 @@ class Folder {
     }
     for (const auto& entry : entries) names_.insert(entry.path().filename());
 
-    Names strays, unread;
+    Texts strays, unread;
     for (const std::string& name : names_) {
       if (name.starts_with('.') || std::ranges::count(wanted, name) > 0) continue;
       if (name.ends_with(".npz") || std::ranges::count(tolerated, name) > 0) {
@@ -56,12 +75,12 @@ class Folder {
   std::set<std::string> names_;
 };
 
-[[noreturn]] void refuse_shape(const NpyFile& file, const std::string& wanted) {
+[[noreturn]] inline void refuse_shape(const NpyFile& file, const std::string& wanted) {
   file.refuse("its shape is ", dims_text(file.dims()), ", but must be ", wanted);
 }
 
 // The file's axes, after as many 1s as it takes to make four.
-Shape four_axes(const NpyFile& file, const std::string& wanted) {
+inline Shape four_axes(const NpyFile& file, const std::string& wanted) {
   if (file.rank() > 4) refuse_shape(file, wanted);
   Shape shape = {1, 1, 1, 1};
   std::ranges::copy(file.dims(), shape.end() - file.rank());
@@ -71,7 +90,7 @@ Shape four_axes(const NpyFile& file, const std::string& wanted) {
   return shape;
 }
 
-Shape broadcast_to(const NpyFile& file, Shape full) {
+inline Shape broadcast_to(const NpyFile& file, Shape full) {
   const std::string wanted = "one that broadcasts to " + dims_text({full.begin(), full.end()});
   const Shape shape = four_axes(file, wanted);
   for (int axis = 0; axis < 4; axis++) {
@@ -80,13 +99,14 @@ Shape broadcast_to(const NpyFile& file, Shape full) {
   return shape;
 }
 
-void require_dims(const NpyFile& file, const Dims& dims) {
+inline void require_dims(const NpyFile& file, const Dims& dims) {
   if (file.dims() != dims) refuse_shape(file, dims_text(dims) + " to agree with the other files");
 }
 
 // Rounds a file's values to `dtype`, and refuses them if they overflow it or all become 0. Values
 // below `exempt` do not count: a very low score only hides its key, so it may become -inf.
-void read_floats(const NpyFile& file, void* to, Dtype dtype, bool transposed, double exempt) {
+inline void read_floats(const NpyFile& file, void* to, Dtype dtype, bool transposed,
+                        double exempt) {
   with_type(dtype, [&]<class T>(T) {
     double largest = 0;
     const auto store = [&](int64_t n, double x) {
@@ -102,19 +122,19 @@ void read_floats(const NpyFile& file, void* to, Dtype dtype, bool transposed, do
 }
 
 // Kernels are fastest along contiguous rows, so bhds is transposed on its way in.
-Layout in_memory(Layout layout) { return layout == Layout::bhds ? Layout::bhsd : layout; }
+inline Layout in_memory(Layout layout) { return layout == Layout::bhds ? Layout::bhsd : layout; }
 
-Tensor load_tensor(Memory& memory, const NpyFile& file, Shape shape, Dtype dtype, Layout layout,
-                   double exempt = -INFINITY) {
+inline Tensor load_tensor(Memory& memory, const NpyFile& file, Shape shape, Dtype dtype,
+                          Layout layout, double exempt = -INFINITY) {
   if (!file.holds_floats()) file.refuse("it must hold floats: save it as float16, 32 or 64");
-  return memory.tensor(shape, dtype, in_memory(layout), [&](const Tensor& t) {
-    read_floats(file, t.view.data, dtype, layout == Layout::bhds, exempt);
-  });
+  const Tensor tensor = memory.tensor(shape, dtype, in_memory(layout));
+  if (!memory.dry()) read_floats(file, tensor.view.data, dtype, layout == Layout::bhds, exempt);
+  return tensor;
 }
 
 // ---- Masks. The library trusts what ranges and cu_seqlens hold, so that is checked here. ----
 
-View<const uint8_t> load_hidden(Memory& memory, const NpyFile& file, Shape scores) {
+inline View<const uint8_t> load_hidden(Memory& memory, const NpyFile& file, Shape scores) {
   return memory.array<uint8_t>(broadcast_to(file, scores), [&](uint8_t* data) {
     file.read([&](int64_t n, double x) {
       if (x != 0 && x != 1) {
@@ -125,7 +145,7 @@ View<const uint8_t> load_hidden(Memory& memory, const NpyFile& file, Shape score
   });
 }
 
-View<const float> load_bias(Memory& memory, const NpyFile& file, Shape scores) {
+inline View<const float> load_bias(Memory& memory, const NpyFile& file, Shape scores) {
   if (!file.holds_floats()) {
     file.refuse("it must hold floats; a bool or 0/1 mask goes in hidden.npy");
   }
@@ -134,7 +154,7 @@ View<const float> load_bias(Memory& memory, const NpyFile& file, Shape scores) {
   });
 }
 
-View<const int32_t> load_indices(Memory& memory, const NpyFile& file, Shape shape) {
+inline View<const int32_t> load_indices(Memory& memory, const NpyFile& file, Shape shape) {
   if (!file.holds_integers()) file.refuse("it must hold integers: save it as int32 or int64");
   return memory.array<int32_t>(shape, [&](int32_t* data) {
     file.read([&](int64_t n, double x) {
@@ -144,7 +164,7 @@ View<const int32_t> load_indices(Memory& memory, const NpyFile& file, Shape shap
   });
 }
 
-void load_ranges(AttentionWorkload& w, const NpyFile& file) {
+inline void load_ranges(AttentionWorkload& w, const NpyFile& file) {
   Attention& p = w.p;
   const std::string wanted = concat("[", p.batch, " or 1, ", p.kv_heads, " or 1, ", p.seq_k,
                                     ", n], where n is 1 or 2 with --causal, and 2 or 4 without");
@@ -159,7 +179,7 @@ void load_ranges(AttentionWorkload& w, const NpyFile& file) {
   p.range_columns = int(n);
 }
 
-const int32_t* load_starts(Memory& memory, const NpyFile& file, int tokens) {
+inline const int32_t* load_starts(Memory& memory, const NpyFile& file, int tokens) {
   const Shape shape = four_axes(file, "[sequences + 1]");
   if (file.rank() != 1 || shape[3] < 2) refuse_shape(file, "[sequences + 1]");
   const int32_t* first = load_indices(memory, file, shape).data;
@@ -175,7 +195,7 @@ const int32_t* load_starts(Memory& memory, const NpyFile& file, int tokens) {
   return first;
 }
 
-void load_masks(AttentionWorkload& w, const Folder& folder, Form form) {
+inline void load_masks(AttentionWorkload& w, const Folder& folder, Form form) {
   auto& [memory, p, g] = w;
   if (folder.has("ranges.npy")) load_ranges(w, folder.open("ranges.npy"));
   if (folder.has("bias.npy")) p.bias = load_bias(memory, folder.open("bias.npy"), scores_of(p));
@@ -187,7 +207,7 @@ void load_masks(AttentionWorkload& w, const Folder& folder, Form form) {
   p.sequences = int(rows.dims()[0] - 1);
 }
 
-void generate_masks(AttentionWorkload& w, const Options& o) {
+inline void generate_masks(AttentionWorkload& w, const Options& o) {
   Attention& p = w.p;
   if (o.mask->columns > 0) {
     if (p.ranges.data) refuse("give a --mask pattern or ranges.npy, not both");
@@ -203,15 +223,19 @@ void generate_masks(AttentionWorkload& w, const Options& o) {
 
 // ---- The problem's sizes, and the form of its files ----
 
-Shape shape_in(const NpyFile& file, Layout layout) {
-  const Shape stored = four_axes(file, "4-D at most");
+inline Shape shape_in(const NpyFile& file, Form form) {
+  if (form.packed && file.rank() != 3) refuse_shape(file, "[tokens, heads, dim] with cu_seqlens");
+  const char* wanted = "4-D, [batch·heads, seq, dim] or [seq, dim]";
+  if (file.rank() < 2) refuse_shape(file, wanted);
+  const Shape stored = four_axes(file, wanted);
+  if (file.rank() != form.rank) refuse_shape(file, concat(form.rank, "-D to agree with q.npy"));
   Shape shape = {};
-  for (int n = 0; n < 4; n++) shape[axes_of(layout)[n]] = stored[n];
+  for (int n = 0; n < 4; n++) shape[axes_of(form.layout)[n]] = stored[n];
   return shape;
 }
 
 // A flag may repeat what a file says, but not contradict it.
-int agreed(const NpyFile& file, int64_t size, optional<int> flag, const char* name) {
+inline int agreed(const NpyFile& file, int64_t size, std::optional<int> flag, const char* name) {
   if (flag && flag != size) {
     file.refuse("its shape ", dims_text(file.dims()), " means ", name, " ", size, ", not ", *flag,
                 "; drop the flag, or check --layout");
@@ -219,58 +243,20 @@ int agreed(const NpyFile& file, int64_t size, optional<int> flag, const char* na
   return int(size);
 }
 
-Dtype dtype_for(const Options& o, std::initializer_list<const NpyFile*> files) {
-  const auto is_half = [](const NpyFile* file) { return file->element_bytes() == 2; };
-  return o.dtype.value_or(std::ranges::all_of(files, is_half) ? Dtype::fp16 : Dtype::fp32);
-}
-
-void set_sizes(Attention& p, const Options& o, const NpyFile& q, Shape rows, const NpyFile& k,
-               Shape keys) {
-  p.batch = agreed(q, rows[0], o.batch, "--batch");
-  p.heads = agreed(q, rows[1], o.heads, "--heads");
-  p.seq = agreed(q, rows[2], o.seq, "--seq");
-  p.dim = agreed(q, rows[3], o.dim, "--dim");
-  p.kv_heads = agreed(k, keys[1], o.kv_heads, "--kv-heads");
-  p.seq_k = agreed(k, keys[2], o.seq_k, "--seq-k");
-  if (p.dim > max_dim) {
-    refuse_shape(q, concat("of head size ", max_dim, " at most; check --layout"));
-  }
-  if (keys[0] != p.batch || keys[3] != p.dim || p.heads % p.kv_heads != 0) {
-    refuse_shape(
-        k, concat("like ", q.name(), "'s ", dims_text(q.dims()),
-                  " in batch and head size, with heads that divide its heads; check --layout"));
-  }
+Dtype dtype_for(const Options& o, const auto&... files) {
+  return o.dtype.value_or(((files.element_bytes() == 2) && ...) ? Dtype::fp16 : Dtype::fp32);
 }
 
 // [batch·heads, seq, dim] is one batch, unless --batch or --heads splits it.
-void split_batch(const Options& o, Shape& rows, Shape& keys) {
+inline void split_batch(const Options& o, Shape& rows, Shape& keys) {
   const int64_t batch = o.batch.value_or(o.heads ? rows[1] / *o.heads : 1);
-  if (batch == 0 || rows[1] % batch != 0 || keys[1] % batch != 0) return;  // set_sizes refuses it
+  if (batch == 0 || rows[1] % batch != 0 || keys[1] % batch != 0) return;  // it is refused later
   rows = {batch, rows[1] / batch, rows[2], rows[3]};
   keys = {batch, keys[1] / batch, keys[2], keys[3]};
 }
 
-Form size_from_separate(Attention& p, const Folder& folder, const Options& o, bool packed) {
-  const NpyFile q = folder.open("q.npy"), k = folder.open("k.npy"), v = folder.open("v.npy");
-  if (packed && q.rank() != 3) refuse_shape(q, "[tokens, heads, dim] with cu_seqlens");
-  if (q.rank() < 2 || q.rank() > 4) refuse_shape(q, "4-D, [batch·heads, seq, dim] or [seq, dim]");
-  if (k.rank() != q.rank()) refuse_shape(k, concat(q.rank(), "-D to agree with ", q.name()));
-  const bool heads_first = !packed && q.rank() < 4 && o.layout == Layout::bshd;
-  const Form form = {heads_first ? Layout::bhsd : o.layout, q.rank(), packed};
-  Shape rows = shape_in(q, form.layout), keys = shape_in(k, form.layout);
-  if (!packed && q.rank() == 3) split_batch(o, rows, keys);
-
-  const int64_t dim_v = v.rank() == q.rank() ? shape_in(v, form.layout)[3] : rows[3];
-  if (dim_v != rows[3]) {
-    v.refuse("headdim != headdim_v (", rows[3], " and ", dim_v, "): V must have Q's head size");
-  }
-  set_sizes(p, o, q, rows, k, keys);
-  p.dtype = dtype_for(o, {&q, &k, &v});
-  return form;
-}
-
 // The shape of Q within [batch, seq, 3, heads, dim], or its flattened or packed forms.
-Shape shape_within(const NpyFile& qkv, const Options& o, bool packed) {
+inline Shape shape_within(const NpyFile& qkv, const Options& o, bool packed) {
   Dims d = qkv.dims();
   if (packed) d.insert(d.begin(), 1);
   if (d.size() == 3) {
@@ -287,36 +273,43 @@ Shape shape_within(const NpyFile& qkv, const Options& o, bool packed) {
   return {d[0], d[3], d[1], d[4]};
 }
 
-// Q, K and V are views into the one array: it is a bshd tensor with three times the heads.
-void load_joined(Memory& memory, Attention& p, const Folder& folder, const Options& o,
-                 bool packed) {
-  const NpyFile qkv = folder.open("qkv.npy");
-  for (const char* name : {"q.npy", "k.npy", "v.npy"}) {
-    if (folder.has(name)) qkv.refuse(name, " is there too; keep one or the other");
-  }
-  const Shape rows = shape_within(qkv, o, packed);
-  set_sizes(p, o, qkv, rows, qkv, rows);
-  p.dtype = dtype_for(o, {&qkv});
-  const Shape all = {p.batch, 3 * rows[1], p.seq, p.dim};
-  p.q = p.k = p.v = load_tensor(memory, qkv, all, p.dtype, Layout::bshd).input();
-  const int64_t part = rows[1] * p.dim * size_of(p.dtype);
-  const int64_t step = memory.dry() ? part % 256 : part;  // a plan sees only the alignment
-  p.k.data = static_cast<const char*>(p.q.data) + step;
-  p.v.data = static_cast<const char*>(p.k.data) + step;
-}
-
-Form size_from_files(Memory& memory, Attention& p, const Folder& folder, const Options& o) {
+inline Form size_from_files(Attention& p, const Folder& folder, const Options& o) {
   const bool packed = folder.has("cu_seqlens_q.npy") || folder.has("cu_seqlens_k.npy");
   const bool joined = folder.has("qkv.npy");
   if ((packed || joined) && o.layout != Layout::bshd) {
     refuse(joined ? "qkv.npy" : "cu_seqlens", " fixes the order of the axes: drop --layout");
   }
-  if (!joined) return size_from_separate(p, folder, o, packed);
-  load_joined(memory, p, folder, o, packed);
-  return {Layout::bshd, packed ? 3 : 4, packed};
+  const auto open = [&](const char* name) {
+    if (joined && folder.has(name)) refuse(o.in, "/qkv.npy: ", name, " is there too; keep one");
+    return folder.open(joined ? "qkv.npy" : name);
+  };
+  const NpyFile q = open("q.npy"), k = open("k.npy"), v = open("v.npy");
+  Form form = {o.layout, packed ? 3 : joined ? 4 : q.rank(), packed};
+  if (!packed && form.rank < 4 && o.layout == Layout::bshd) form.layout = Layout::bhsd;
+  Shape rows = joined ? shape_within(q, o, packed) : shape_in(q, form);
+  Shape keys = joined ? rows : shape_in(k, form);
+  if (!packed && form.rank == 3) split_batch(o, rows, keys);
+
+  p.batch = agreed(q, rows[0], o.batch, "--batch");
+  p.heads = agreed(q, rows[1], o.heads, "--heads");
+  p.seq = agreed(q, rows[2], o.seq, "--seq");
+  p.dim = agreed(q, rows[3], o.dim, "--dim");
+  p.kv_heads = agreed(k, keys[1], o.kv_heads, "--kv-heads");
+  p.seq_k = agreed(k, keys[2], o.seq_k, "--seq-k");
+  p.dtype = dtype_for(o, q, k, v);
+  if (const int64_t dim_v = joined ? p.dim : shape_in(v, form)[3]; dim_v != p.dim) {
+    v.refuse("headdim != headdim_v (", p.dim, " and ", dim_v, "): V must have Q's head size");
+  }
+  if (p.dim > max_dim)
+    q.refuse("its head size, ", p.dim, ", is over ", max_dim, "; check --layout");
+  if (keys[0] != p.batch || keys[3] != p.dim || p.heads % p.kv_heads != 0) {
+    refuse_shape(k, concat("like q.npy's ", dims_text(q.dims()), " in batch and head size, ",
+                           "with heads that divide its heads; check --layout"));
+  }
+  return form;
 }
 
-Form size_from_files(Memory& /*memory*/, Softmax& p, const Folder& folder, const Options& o) {
+inline Form size_from_files(Softmax& p, const Folder& folder, const Options& o) {
   const NpyFile x = folder.open("x.npy");
   const char* wanted = "[batch, heads, seq, seq_k]";
   if (x.rank() == 0) refuse_shape(x, wanted);
@@ -325,19 +318,26 @@ Form size_from_files(Memory& /*memory*/, Softmax& p, const Folder& folder, const
   p.heads = agreed(x, shape[1], o.heads, "--heads");
   p.seq = agreed(x, shape[2], o.seq, "--seq");
   p.seq_k = agreed(x, shape[3], o.seq_k, "--seq-k");
-  p.dtype = dtype_for(o, {&x});
+  p.dtype = dtype_for(o, x);
   return {Layout::bhsd, x.rank()};
 }
 
 // ---- Whole folders ----
 
-template <class WorkloadRef>
-constexpr bool is_attention = std::is_same_v<WorkloadRef, AttentionWorkload&>;
+// Q, K and V are views into the one array: it is a bshd tensor with three times the heads.
+inline void load_joined(Memory& memory, Attention& p, const NpyFile& qkv) {
+  const Shape all = {p.batch, int64_t{3} * p.heads, p.seq, p.dim};
+  p.q = p.k = p.v = load_tensor(memory, qkv, all, p.dtype, Layout::bshd).input();
+  const int64_t part = int64_t{p.heads} * p.dim * size_of(p.dtype);
+  const int64_t step = memory.dry() ? part % 256 : part;  // a plan sees only the alignment
+  p.k.data = static_cast<const char*>(p.q.data) + step;
+  p.v.data = static_cast<const char*>(p.k.data) + step;
+}
 
 Folder open_folder(auto& w, const std::string& path, bool for_inputs) {
-  Names inputs, outputs;
+  Texts inputs, outputs;
   for (const Slot& slot : w.slots()) (slot.is_output() ? outputs : inputs).push_back(slot.file);
-  if (is_attention<decltype(w)>) {
+  if (is_attention<decltype(w.p)>) {
     inputs.insert(inputs.end(),
                   {"qkv.npy", "ranges.npy", "bias.npy", "cu_seqlens_q.npy", "cu_seqlens_k.npy"});
   }
@@ -348,7 +348,7 @@ Folder open_folder(auto& w, const std::string& path, bool for_inputs) {
 
 Loaded load_inputs(auto& w, Memory& memory, const Options& o) {
   const Folder folder = open_folder(w, o.in, /*for_inputs=*/true);
-  const Form form = size_from_files(memory, w.p, folder, o);
+  const Form form = size_from_files(w.p, folder, o);
   for (const Slot& slot : w.slots()) {
     if (slot.is_output() || !folder.has(slot.file)) continue;
     const NpyFile file = folder.open(slot.file);
@@ -359,14 +359,17 @@ Loaded load_inputs(auto& w, Memory& memory, const Options& o) {
     const double exempt = scores ? -1000.0 / w.p.scale : -INFINITY;  // exp(-1000) is 0
     slot.assign(load_tensor(memory, file, shape, w.p.dtype, form.layout, exempt));
   }
-  if constexpr (is_attention<decltype(w)>) load_masks(w, folder, form);
+  if constexpr (is_attention<decltype(w.p)>) {
+    if (folder.has("qkv.npy")) load_joined(memory, w.p, folder.open("qkv.npy"));
+    load_masks(w, folder, form);
+  }
   if (folder.has("hidden.npy")) {
     w.p.hidden = load_hidden(w.memory, folder.open("hidden.npy"), scores_of(w.p));
   }
 
-  std::error_code no_such_folder;
-  if (folder.unread().empty() || fs::equivalent(o.in, o.check, no_such_folder)) return {form};
-  if (!w.memory.dry()) print_note(folder.unread());
+  std::error_code error;  // if there is no --check
+  if (folder.unread().empty() || std::filesystem::equivalent(o.in, o.check, error)) return {form};
+  if (!w.memory.dry()) print_message("note: " + folder.unread());
   return {form, {}, {folder.unread() + ". Results there are not checked without --check " + o.in}};
 }
 
@@ -374,7 +377,7 @@ Loaded load_inputs(auto& w, Memory& memory, const Options& o) {
 // values is refused: a wild one is for the check to find.
 void load_candidates(auto& w, const Options& o, Loaded& loaded) {
   const Folder folder = open_folder(w, o.check, /*for_inputs=*/false);
-  Names absent;
+  Texts absent;
   for (const Slot& slot : w.slots()) {
     if (!slot.is_output()) continue;
     Input& view = loaded.candidates.emplace_back().view;
@@ -382,10 +385,10 @@ void load_candidates(auto& w, const Options& o, Loaded& loaded) {
     if (possible && !folder.has(slot.file)) absent.push_back(slot.file);
     if (!folder.has(slot.file)) continue;
     const NpyFile file = folder.open(slot.file);
-    const char* source = is_attention<decltype(w)> ? "do.npy" : "dy.npy";
+    const char* source = is_attention<decltype(w.p)> ? "do.npy" : "dy.npy";
     if (!possible) file.refuse("a gradient cannot be checked without ", o.in, "/", source);
     require_dims(file, loaded.form.dims(slot));
-    const Layout layout = loaded.form.layout_of(slot);
+    const Layout layout = slot.layout_given(loaded.form.layout);
     view = load_tensor(w.memory, file, slot.tensor.shape, Dtype::fp32, layout, INFINITY).input();
   }
   if (std::ranges::none_of(loaded.candidates, [](const Candidate& c) { return c.view.data; })) {
@@ -395,20 +398,10 @@ void load_candidates(auto& w, const Options& o, Loaded& loaded) {
   loaded.notes.push_back(concat("Not in ", o.check, ", so not checked: ", join(absent)));
 }
 
-}  // namespace
-
-Dims Form::dims(const Slot& slot) const {
-  const Shape shape = slot.tensor.shape;
-  if (slot.is_lse()) return {shape.begin() + (packed ? 1 : 0), shape.end() - 1};
-  Dims dims;
-  for (const int axis : axes_of(layout)) dims.push_back(shape[axis]);
-  for (; std::ssize(dims) > rank; dims.erase(dims.begin())) dims[1] *= dims[0];
-  return dims;
-}
-
+// With a dry Memory, this reads only the files' headers.
 Loaded load(auto& w, const Options& o) {
   constexpr int default_heads = 8, default_seq = 1024, default_dim = 64;
-  const Progress progress("preparing the inputs");
+  show_progress("preparing the inputs");
   auto& p = w.p;
   p.batch = o.batch.value_or(1);
   p.heads = o.heads.value_or(default_heads);
@@ -417,14 +410,14 @@ Loaded load(auto& w, const Options& o) {
   p.dtype = o.dtype.value_or(Dtype::bf16);
   p.scale = o.scale.value_or(p.scale);
   p.causal = o.causal;
-  if constexpr (is_attention<decltype(w)>) {
+  if constexpr (is_attention<decltype(w.p)>) {
     p.kv_heads = o.kv_heads.value_or(p.heads);
     p.dim = o.dim.value_or(default_dim);
     w.g.deterministic = o.deterministic;
   }
 
   Memory unread(/*dry=*/true);  // --show-mask needs the masks alone
-  Loaded loaded = {{is_attention<decltype(w)> ? o.layout : Layout::bhsd}};
+  Loaded loaded = {{is_attention<decltype(w.p)> ? o.layout : Layout::bhsd}};
   if (!o.in.empty()) loaded = load_inputs(w, o.show_mask ? unread : w.memory, o);
   const Layout layout = in_memory(loaded.form.layout);
   if (o.in.empty() && !o.show_mask) add_random_inputs(w, o.seed, layout);
@@ -435,13 +428,11 @@ Loaded load(auto& w, const Options& o) {
     if (p.hidden.data) refuse("give --hidden or hidden.npy, not both");
     p.hidden = random_hidden(w.memory, o.hidden, scores_of(p), o.seed);
   }
-  if constexpr (is_attention<decltype(w)>) {
+  if constexpr (is_attention<decltype(w.p)>) {
     generate_masks(w, o);
     if (!o.scale) p.scale = float(1 / std::sqrt(p.dim));
   }
   return loaded;
 }
-template Loaded load(AttentionWorkload&, const Options&);
-template Loaded load(SoftmaxWorkload&, const Options&);
 
 }  // namespace flash::cli

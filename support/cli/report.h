@@ -1,27 +1,41 @@
 // What `flash` prints: one problem in full, a sweep over lengths, or a mask's tiles. Each comes as
 // a table for people, or as JSON, whose keys docs/command-line.md lists.
+#pragma once
 #include <iomanip>
 
-#include "support/cli/steps.h"
+#include "support/cli/measure.h"
 #include "support/common/mask.h"
 
 namespace flash::cli {
-namespace {
 
-using Texts = std::vector<std::string>;
+struct Report {
+  Attention p;  // for its sizes and masks
+  std::vector<Result> results;
+  Texts notes;
+};
+
+inline Attention as_attention(const Attention& p) { return p; }
+inline Attention as_attention(const Softmax& p) {
+  Attention same = {p.batch, p.heads, p.heads, p.seq, p.seq_k};
+  same.dtype = p.dtype;
+  same.scale = p.scale;
+  same.causal = p.causal;
+  same.hidden = p.hidden;
+  return same;
+}
 
 // ---- The two writers ----
 
 // One line of a table.
-std::string line(const std::string& label, const Texts& cells, size_t label_width = 12,
-                 size_t cell_width = 13) {
+inline std::string line(const std::string& label, const Texts& cells, size_t label_width = 12,
+                        size_t cell_width = 13) {
   std::string text = padded(label, label_width);
   for (const std::string& cell : cells) text += padded(cell, cell_width);
   return text.substr(0, text.find_last_not_of(' ') + 1) + "\n";
 }
 
 // Three figures, without an exponent.
-std::string figure(double x) { return formatted(x < 99.95 ? "%#.3g" : "%.0f", x); }
+inline std::string figure(double x) { return formatted(x < 99.95 ? "%#.3g" : "%.0f", x); }
 
 // A JSON object.
 class Json {
@@ -52,7 +66,7 @@ class Json {
 
 // ---- What both forms say ----
 
-std::vector<std::pair<std::string, int>> sizes_of(const Attention& p, Op op) {
+inline std::vector<std::pair<std::string, int>> sizes_of(const Attention& p, Op op) {
   if (op == Op::softmax) {
     return {{"batch", p.batch}, {"heads", p.heads}, {"seq", p.seq}, {"seq_k", p.seq_k}};
   }
@@ -60,7 +74,7 @@ std::vector<std::pair<std::string, int>> sizes_of(const Attention& p, Op op) {
           {"seq", p.seq},     {"seq_k", p.seq_k}, {"dim", p.dim}};
 }
 
-std::string masks_of(const Attention& p, const MaskPattern& pattern) {
+inline std::string masks_of(const Attention& p, const MaskPattern& pattern) {
   Texts masks;
   if (pattern.columns > 0 || p.causal)
     masks.emplace_back(pattern.columns ? pattern.name : "causal");
@@ -72,34 +86,42 @@ std::string masks_of(const Attention& p, const MaskPattern& pattern) {
 }
 
 // The size of the seq × seq_k scores that plain attention stores.
-double matrix_bytes(const Attention& p) {
+inline double matrix_bytes(const Attention& p) {
   return double(p.batch) * p.heads * p.seq * p.seq_k * size_of(p.dtype);
 }
 
-bool ran(const Result& r) { return r.plan.backend != Backend::automatic; }
-std::string backend_of(const Result& r) { return ran(r) ? name_of(r.plan.backend) : "none"; }
-std::string reason_of(const Result& r, const Options& o) {
+inline bool ran(const Result& r) { return r.plan.backend != Backend::automatic; }
+inline std::string backend_of(const Result& r) { return ran(r) ? name_of(r.plan.backend) : "none"; }
+inline std::string reason_of(const Result& r, const Options& o) {
   if (r.plan.backend == Backend::simple && !is_gpu(Backend::simple)) {
     return "on the emulator: " + find_gpu().description;
   }
   return ran(r) ? r.plan.reason : "judging the results in " + o.check;
 }
-std::string device_of(const Result& r) {
-  return is_gpu(r.plan.backend) ? find_gpu().description : host_name();
+inline std::string device_name(const Result& r) { return device_of(r.plan.backend).description; }
+
+// The first failed check, or nothing.
+inline std::string failure_of(const Report& report) {
+  for (const Result& r : report.results) {
+    const std::string who = ran(r) ? backend_of(r) : "the results";
+    if (!r.check.passed()) return concat(who, " failed the check: ", r.check.failure());
+  }
+  return "";
 }
 
-const char* rate_unit(Op op) { return op == Op::attention ? "TFLOP/s" : "GB/s"; }
-double rate_of(const Measurement& pass, Op op) {
+inline const char* rate_unit(Op op) { return op == Op::attention ? "TFLOP/s" : "GB/s"; }
+inline double rate_of(const Measurement& pass, Op op) {
   return pass.work / pass.median_ms * (op == Op::attention ? 1e-9 : 1e-6);
 }
-std::array<std::pair<std::string, Measurement>, 3> passes_of(const Result& r) {
+inline std::array<std::pair<std::string, Measurement>, 3> passes_of(const Result& r) {
   return {{{"forward", r.forward}, {"backward", r.backward}, {"copy", r.copy}}};
 }
 
-Texts notes_of(const Report& report, const Options& o) {
+inline Texts notes_of(const Report& report, const Options& o) {
   Texts notes = report.results[0].check.notes;
   notes.insert(notes.end(), report.notes.begin(), report.notes.end());
-  if (!o.check.empty() && !o.dtype && report.p.dtype == Dtype::fp32 && !report.failure().empty()) {
+  if (!o.check.empty() && !o.dtype && report.p.dtype == Dtype::fp32 &&
+      !failure_of(report).empty()) {
     notes.emplace_back("These limits are fp32's. For a 16-bit kernel, give --dtype bf16 or fp16.");
   }
   return notes;
@@ -107,7 +129,7 @@ Texts notes_of(const Report& report, const Options& o) {
 
 // ---- JSON ----
 
-Json check_json(const Check& check) {
+inline Json check_json(const Check& check) {
   Json json;
   json.add("passed", check.passed()).add("sampled", check.sampled());
   json.add("rows", check.rows).add("keys", check.keys);
@@ -119,7 +141,7 @@ Json check_json(const Check& check) {
   return check.passed() ? json : json.add("failure", check.failure());
 }
 
-Json traffic_json(const Traffic& t) {
+inline Json traffic_json(const Traffic& t) {
   return Json()
       .add("global_bytes_read", t.global_bytes_read)
       .add("global_bytes_written", t.global_bytes_written)
@@ -127,12 +149,12 @@ Json traffic_json(const Traffic& t) {
       .add("bank_conflicts", t.bank_conflicts);
 }
 
-Json identity_json(const Attention& p, const Result& r, Op op) {
+inline Json identity_json(const Attention& p, const Result& r, Op op) {
   Json json = Json().add("op", name_of(op)).add("backend", backend_of(r));
-  return json.add("device", device_of(r)).add("dtype", name_of(p.dtype));
+  return json.add("device", device_name(r)).add("dtype", name_of(p.dtype));
 }
 
-Json result_json(const Report& report, const Result& r, const Options& o) {
+inline Json result_json(const Report& report, const Result& r, const Options& o) {
   const Attention& p = report.p;
   Json json = identity_json(p, r, o.op).add("reason", reason_of(r, o));
   for (const auto& [name, size] : sizes_of(p, o.op)) json.add(name, size);
@@ -152,12 +174,12 @@ Json result_json(const Report& report, const Result& r, const Options& o) {
   return json.add("memory", memory.add("matrix_bytes", matrix_bytes(p)));
 }
 
-std::string sweep_json(std::span<const Report> reports, const Options& o) {
+inline std::string sweep_json(std::span<const Report> reports, const Options& o) {
   std::vector<Json> rows;
   bool passed = true;
   for (const Report& report : reports) {
     for (const Result& result : report.results) rows.push_back(result_json(report, result, o));
-    passed = passed && report.failure().empty();
+    passed = passed && failure_of(report).empty();
   }
   Json json = identity_json(reports[0].p, reports[0].results.back(), o.op);
   return json.add("check", Json().add("passed", passed)).add("sweep", rows).text() + "\n";
@@ -165,7 +187,7 @@ std::string sweep_json(std::span<const Report> reports, const Options& o) {
 
 // ---- Tables ----
 
-std::string heading(const Report& report, const Options& o) {
+inline std::string heading(const Report& report, const Options& o) {
   const Attention& p = report.p;
   Texts facts = {name_of(p.dtype)};
   for (const auto& [name, size] : sizes_of(p, o.op)) {
@@ -177,7 +199,7 @@ std::string heading(const Report& report, const Options& o) {
          line("mask", {concat(masks_of(p, *o.mask), ": ", share, "% of the scores are computed")});
 }
 
-std::string check_text(const Check& check) {
+inline std::string check_text(const Check& check) {
   Texts sample;
   if (check.rows > 0) sample.push_back(concat(check.rows, " of ", check.all_rows, " rows"));
   if (check.keys > 0) sample.push_back(concat(check.keys, " of ", check.all_keys, " keys"));
@@ -191,7 +213,7 @@ std::string check_text(const Check& check) {
   return text;
 }
 
-std::string result_text(const Attention& p, const Result& r, const Options& o) {
+inline std::string result_text(const Attention& p, const Result& r, const Options& o) {
   std::string text = line("back end", {concat(backend_of(r), " (", reason_of(r, o), ")")});
   text += check_text(r.check);
   std::string times, traffic;
@@ -217,7 +239,7 @@ std::string result_text(const Attention& p, const Result& r, const Options& o) {
 }
 
 // One back end at one length, with both passes taken together.
-Texts sweep_cells(const Report& report, Backend backend, Op op) {
+inline Texts sweep_cells(const Report& report, Backend backend, Op op) {
   for (const Result& r : report.results) {
     if (r.plan.backend != backend) continue;
     if (!r.check.passed()) return {"FAILED", "", ""};
@@ -229,61 +251,22 @@ Texts sweep_cells(const Report& report, Backend backend, Op op) {
   return {"-", "", ""};
 }
 
-// ---- A mask's tiles ----
-
-constexpr int tile = 128;
-
-// A dense mask or bias is judged by its values: a tile is whole only if they change no score in it.
-Visibility dense_visibility(const Attention& p, Range rows, int first_key) {
-  bool all_hidden = true, all_plain = true;
-  for (int i = rows.begin; i < rows.end; i++) {
-    const bool skips_low = is_dense(p.bias) && sees_ordinary_key(p, 0, 0, i);
-    for (int j = first_key; j < std::min(first_key + tile, p.seq_k); j++) {
-      const float bias = is_dense(p.bias) ? *address<float>(p.bias, 0, 0, i, j) : 0;
-      const bool hidden = is_dense(p.hidden) && *address<uint8_t>(p.hidden, 0, 0, i, j);
-      all_hidden = all_hidden && (hidden || bias <= (skips_low ? hiding_bias : -INFINITY));
-      all_plain = all_plain && !hidden && bias == 0;
-      if (!all_hidden && !all_plain) return Visibility::partial;
-    }
-  }
-  return all_hidden ? Visibility::hidden : Visibility::whole;
-}
-
-}  // namespace
-
-std::string Report::failure() const {
-  for (const Result& r : results) {
-    const std::string who = ran(r) ? backend_of(r) : "the results";
-    if (!r.check.passed()) return concat(who, " failed the check: ", r.check.failure());
-  }
-  return "";
-}
-
-Attention as_attention(const Softmax& p) {
-  Attention same = {p.batch, p.heads, p.heads, p.seq, p.seq_k};
-  same.dtype = p.dtype;
-  same.scale = p.scale;
-  same.causal = p.causal;
-  same.hidden = p.hidden;
-  return same;
-}
-
-std::string report_text(const Report& report, const Options& options) {
+inline std::string report_text(const Report& report, const Options& options) {
   if (options.json) return result_json(report, report.results[0], options).text() + "\n";
-  std::string text = heading(report, options) + line("device", {device_of(report.results[0])});
+  std::string text = heading(report, options) + line("device", {device_name(report.results[0])});
   for (const Result& result : report.results) text += "\n" + result_text(report.p, result, options);
   for (const std::string& note : notes_of(report, options)) text += line("note", {note});
-  return text + (report.failure().empty() ? "\nPASSED\n" : "\nFAILED\n");
+  return text + (failure_of(report).empty() ? "\nPASSED\n" : "\nFAILED\n");
 }
 
-std::string sweep_text(std::span<const Report> reports, const Options& options) {
+inline std::string sweep_text(std::span<const Report> reports, const Options& options) {
   if (options.json) return sweep_json(reports, options);
   constexpr size_t width = 9;
   const bool with_matrix = options.op == Op::attention;
   std::string text = heading(reports.back(), options);
   Texts names, units;
   for (const Result& column : reports[0].results) {
-    text += line(backend_of(column), {device_of(column)});
+    text += line(backend_of(column), {device_name(column)});
     names.insert(names.end(), {backend_of(column), "", ""});
     units.insert(units.end(), {"ms", rate_unit(options.op), "memory"});
   }
@@ -303,13 +286,33 @@ std::string sweep_text(std::span<const Report> reports, const Options& options) 
   return text;
 }
 
+// ---- A mask's tiles ----
+
+constexpr int tile = 128;
+
+// A dense mask or bias is judged by its values: a tile is whole only if they change no score in it.
+inline Visibility dense_visibility(const Attention& p, Range rows, int first_key) {
+  bool all_hidden = true, all_plain = true;
+  for (int i = rows.begin; i < rows.end; i++) {
+    const bool skips_low = is_dense(p.bias) && sees_ordinary_key(p, 0, 0, i);
+    for (int j = first_key; j < std::min(first_key + tile, p.seq_k); j++) {
+      const float bias = is_dense(p.bias) ? *address<float>(p.bias, 0, 0, i, j) : 0;
+      const bool hidden = is_dense(p.hidden) && *address<uint8_t>(p.hidden, 0, 0, i, j);
+      all_hidden = all_hidden && (hidden || bias <= (skips_low ? hiding_bias : -INFINITY));
+      all_plain = all_plain && !hidden && bias == 0;
+      if (!all_hidden && !all_plain) return Visibility::partial;
+    }
+  }
+  return all_hidden ? Visibility::hidden : Visibility::whole;
+}
+
 // The first batch and head, classified by the KeySummary that the kernels use.
-std::string mask_text(const Attention& p, const Options& options) {
+inline std::string mask_text(const Attention& p, const Options& options) {
   constexpr int most_cells = 64;
   constexpr std::array symbols = {'.', '+', '#'};  // by Visibility
   const int rows = ceil_div(p.seq, tile), columns = ceil_div(p.seq_k, tile);
   if (double(rows) * columns > 0x1p36) refuse("--show-mask draws up to 2^36 tiles: lower --seq");
-  const Progress progress("classifying the tiles");
+  show_progress("classifying the tiles");
   const int zoom = ceil_div(std::max(rows, columns), most_cells);  // tiles along a cell's side
   const bool dense = is_dense(p.bias) || is_dense(p.hidden);
   Texts picture(ceil_div(rows, zoom), std::string(ceil_div(columns, zoom), ' '));
