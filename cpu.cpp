@@ -2,7 +2,7 @@
 //
 // The scores S = scale Q Kᵀ are never stored whole. Both passes make one small tile of them, use it
 // while it is still in the cache, and throw it away. Try: ./flash --backend cpu --seq 2048 --causal
-#include "support/cpu/parallel.h"
+#include "support/cpu/mask.h"
 #include "support/cpu/tiles.h"
 
 namespace flash::cpu {
@@ -23,7 +23,7 @@ float shift_for(float m) { return m == -INFINITY ? 0 : m; }
 // Takes in a tile of scores: updates m and l, rescales O to match, and turns S into P.
 void absorb(OnlineSoftmax& softmax, Scores& S, const FloatView& O) {
   float *m = softmax.m, *l = softmax.l;
-  const int rows = padded(S.rows);
+  const int rows = ceil_div(S.rows, 8) * 8;  // whole vectors, which may reach into the padding
   float m_old[tile_rows], shift[tile_rows], rescale[tile_rows], sum[tile_rows] = {};
 
   // m = max(m, rowmax(S))
@@ -57,15 +57,15 @@ void absorb(OnlineSoftmax& softmax, Scores& S, const FloatView& O) {
 }
 
 // The inner loop, for one tile of rows. It leaves O not yet divided by l.
-OnlineSoftmax forward_tile(const Attention& p, Span rows, VisibleKeys visible, const FloatView& O) {
+OnlineSoftmax forward_tile(const Attention& p, Span rows, const KeyTiles& visible, FloatView O) {
   const TileBuffer Q(p, p.q, rows, Stored::by_columns);
   OnlineSoftmax softmax;
   clear(O);
-  for (Span keys; visible.next(keys);) {
+  for (const KeyTile& keys : visible) {
     const TileBuffer K(p, p.k, keys), V(p, p.v, keys);
     Scores S(rows, keys);
     multiply(S, Q, K.transposed(), p.scale);  // S = scale Q Kᵀ
-    visible.apply_mask(S, keys);
+    vectorised<apply_mask>(p, S, rows, keys);
     vectorised<absorb>(softmax, S, O);  // S becomes P
     multiply_add(O, S, V);              // O += P V
   }
@@ -112,7 +112,7 @@ void forward_in_parts(const Attention& p, const TileMask& mask, int n, Call& cal
   const auto O = [&](int64_t t) { return FloatView{sums + t * size, p.seq, p.dim, width, 1}; };
   parallel_for(tiles.count() * n, call, [&](int64_t task) {
     const Span rows = tiles[task / n];
-    softmax[task] = forward_tile(p, rows, {mask, rows, int(task % n), n}, O(task));
+    softmax[task] = forward_tile(p, rows, mask.visible_tiles(rows, int(task % n), n), O(task));
   });
   parallel_for(tiles.count(), call, [&](int64_t tile) {
     const int64_t t = tile * n;
@@ -123,7 +123,7 @@ void forward_in_parts(const Attention& p, const TileMask& mask, int n, Call& cal
 
 // ---- Algorithm 2: the backward pass ----
 
-// What the backward pass keeps between tiles. dQ and dK still lack their factor of `scale`.
+// What the backward pass keeps between tiles.
 struct BackwardState {
   TileMask mask;
   GradientSum dQ, dK, dV;
@@ -162,21 +162,21 @@ void softmax_gradient(Scores& S, Scores& dP, const float* lse, const float* delt
 // The inner loop, for one tile of rows. The matmuls need Q and dO stored both ways, so those cost
 // more to load than K and V. That is why rows are the outer loop here, where the paper has keys.
 void backward_tile(const Attention& p, const Gradients& g, const BackwardState& b, Span rows,
-                   VisibleKeys visible) {
+                   const KeyTiles& visible) {
   const TileBuffer Q(p, p.q, rows), Q_by_columns(p, p.q, rows, Stored::by_columns);
   const TileBuffer dO(p, g.d_o, rows), dO_by_columns(p, g.d_o, rows, Stored::by_columns);
   const int64_t first_row = lse_index(p, rows.batch, rows.head, rows.begin);
 
-  for (Span keys; visible.next(keys);) {
+  for (const KeyTile& keys : visible) {
     const TileBuffer K(p, p.k, keys), V(p, p.v, keys);
     Scores P(rows, keys), dS(rows, keys);                // which first hold S and dP
     multiply(P, Q_by_columns, K.transposed(), p.scale);  // S = scale Q Kᵀ, recomputed
-    visible.apply_mask(P, keys);
+    vectorised<apply_mask>(p, P, rows, keys);
     multiply(dS, dO_by_columns, V.transposed());  // dP = dO Vᵀ
     vectorised<softmax_gradient>(P, dS, p.lse + first_row, b.delta + first_row);
-    multiply_add(b.dV[keys], P.transposed(), dO);  // dV += Pᵀ dO
-    multiply_add(b.dK[keys], dS.transposed(), Q);  // dK += dSᵀ Q
-    multiply_add(b.dQ[rows], dS, K);               // dQ += dS K
+    multiply_add(b.dV[keys], P.transposed(), dO);           // dV += Pᵀ dO
+    multiply_add(b.dK[keys], dS.transposed(), Q, p.scale);  // dK += scale dSᵀ Q
+    multiply_add(b.dQ[rows], dS, K, p.scale);               // dQ += scale dS K
   }
 }
 
@@ -197,7 +197,7 @@ void backward_rounds(const Attention& p, const Gradients& g, const BackwardState
       for (int64_t tile = row_set; tile < tiles; tile += n) {
         const Span rows =
             without_padding(row_tiles(p)[task / n * tiles + tile], p.cu_seqlens_q, p.sequences);
-        const VisibleKeys visible(b.mask, rows, (row_set + round) % n, n);
+        const KeyTiles visible = b.mask.visible_tiles(rows, (row_set + round) % n, n);
         if (!visible.empty()) backward_tile(p, g, b, rows, visible);
       }
     });
@@ -214,7 +214,7 @@ void forward(const Attention& p, Call& call) {
   parallel_for(tiles.count(), call, [&](int64_t task) {
     const Span rows = tiles[tiles.count() - 1 - task];  // under a causal mask, the longest first
     const TileBuffer O(rows.count, p.dim);
-    finish(p, rows, forward_tile(p, rows, {mask, rows}, O), O);
+    finish(p, rows, forward_tile(p, rows, mask.visible_tiles(rows), O), O);
   });
 }
 
@@ -227,9 +227,7 @@ void backward(const Attention& p, const Gradients& g, Call& call) {
                            .delta = call.take<float>(size_t(p.batch) * p.heads * p.seq)};
   parallel_for(rows.count(), call, [&](int64_t tile) { find_delta(p, g, b.delta, rows[tile]); });
   backward_rounds(p, g, b, call);
-  b.dQ.scale_and_store(p.scale, call);
-  b.dK.scale_and_store(p.scale, call);
-  b.dV.scale_and_store(1, call);
+  for (const GradientSum& sum : {b.dQ, b.dK, b.dV}) sum.write_back(call);
 }
 
 }  // namespace flash::cpu

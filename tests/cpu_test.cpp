@@ -4,6 +4,7 @@
 #include <omp.h>
 #endif
 
+#include "support/cpu/mask.h"
 #include "support/cpu/parallel.h"
 #include "support/cpu/tiles.h"
 #include "tests/cases.h"
@@ -95,6 +96,20 @@ TEST_CASE("cpu: the tall tiles of a large problem") {
   cases[0].causal = true;
   cases[1].bias = Varies::by_row_and_key;
   cases[2] = {.heads = 8, .seq = 2050, .seq_k = 70, .dim = max_dim};
+  expect_right(cases, Backend::cpu);
+}
+
+TEST_CASE("cpu: few rows in fp32, which are read in place where the layout allows") {
+  using enum Storage;
+  std::vector<Case> cases;
+  for (const Storage storage : {bshd, bhsd, gaps, bhds, odd, shuffled}) {
+    for (const int seq : {1, 3, 16}) {
+      cases.push_back({.heads = 6, .kv_heads = 2, .seq = seq, .seq_k = 577, .dim = 48});
+      cases.back().dtype = Dtype::fp32;
+      cases.back().causal = true;
+      cases.back().storage = storage;
+    }
+  }
   expect_right(cases, Backend::cpu);
 }
 

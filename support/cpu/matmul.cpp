@@ -65,7 +65,7 @@ INLINE void multiply_strip(const Matmul& matmul, int i, int j) {
   for (; i + height <= matmul.C.rows; i += height) {
     multiply_block<Vector, height, width>(matmul, i, j);
   }
-  if constexpr (height > 1) multiply_strip<Vector, std::max(height - 2, 1), width>(matmul, i, j);
+  if constexpr (height > 1) multiply_strip<Vector, height - 1, width>(matmul, i, j);
 }
 
 // C from column j on: wide strips while they fit, then narrower ones. Six rows of two vectors

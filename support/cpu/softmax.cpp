@@ -17,11 +17,8 @@ void forward_row(const Softmax& p, Span row, int visible, float* x) {
   load(as_row(x, visible), p.x, p.dtype, row);
 #pragma omp simd
   for (int j = 0; j < visible; ++j) x[j] = scale.score(x[j]);
-  if (p.hidden.data) {
-    const auto* hidden = address<uint8_t>(p.hidden, row.batch, row.head, row.begin);
-#pragma omp simd
-    for (int j = 0; j < visible; ++j) x[j] = hidden[j * p.hidden.column] ? -INFINITY : x[j];
-  }
+  const auto hide = [](float& score, uint8_t flag) { score = flag ? -INFINITY : score; };
+  if (p.hidden.data) zip<uint8_t>(as_row(x, visible), p.hidden, row, 0, hide);
 
   float m = -FLT_MAX;  // finite, so that -inf - m is never NaN
 #pragma omp simd reduction(max : m)

@@ -1,8 +1,10 @@
-// The tiles that cpu.cpp computes with: where one lies in a tensor, and how it is loaded, stored,
-// multiplied and masked. Tensors have any dtype and strides, but a tile always holds floats.
+// The tiles that cpu.cpp computes with: where one lies in a tensor, and how it is loaded and
+// stored. Tensors have any dtype and strides, but a tile always holds floats.
 #pragma once
-#include "support/common/backend.h"
-#include "support/common/mask.h"
+#include <algorithm>
+#include <deque>
+
+#include "support/cpu/parallel.h"
 
 namespace flash::cpu {
 
@@ -11,8 +13,6 @@ inline constexpr int tile_rows = 256, tile_keys = 64;  // at most
 // Consecutive rows of one query head, or consecutive keys of one kv head.
 struct Span {
   int batch, head, begin, count;
-
-  Range range() const { return {begin, begin + count}; }
 };
 
 // Numbers the tiles of a [batch, heads, length] tensor, in that order.
@@ -39,9 +39,6 @@ inline Tiling row_tiles(const Attention& p) {
   return {p.batch, p.heads, p.seq, tall ? tile_rows : tile_rows / 2};
 }
 
-// Leaves out the tokens that belong to no packed sequence, which may hold anything.
-Span without_padding(Span span, const int32_t* cu_seqlens, int sequences);
-
 // Rounds a length up to whole vectors of the widest kind, which hold 16 floats.
 constexpr int padded(int length) { return ceil_div(length, 16) * 16; }
 
@@ -57,27 +54,101 @@ struct FloatView {
   bool stored_by_rows() const { return column_stride == 1; }
 };
 
-// C = scale A B, and C += A B. Vectors run along C's stored lines, so if C is stored by rows then
-// B must be too, and if by columns then A must be. The other factor may be stored either way.
+// C = scale A B, or C += scale A B. Vectors run along C's stored lines, so if C is stored by rows
+// then B must be too, and if by columns then A must be. The other factor may be stored either way.
 void multiply(FloatView C, FloatView A, FloatView B, float scale = 1, bool add = false);
-inline void multiply_add(FloatView C, FloatView A, FloatView B) { multiply(C, A, B, 1, true); }
+inline void multiply_add(FloatView C, FloatView A, FloatView B, float scale = 1) {
+  multiply(C, A, B, scale, true);
+}
 
-// `load` copies the rows `span` from column `first` on. The others need a matrix stored by rows.
-void load(const FloatView& to, const Input& from, Dtype dtype, Span span, int first = 0);
-void store(const Output& to, const FloatView& from, Dtype dtype, Span span);
-void clear(const FloatView& matrix);
-void scale_row(const FloatView& matrix, int i, float factor);
+// Calls body(a float of the matrix, the tensor's T in the same place) for every element. The matrix
+// lies over the tensor's rows `span`, from column `first` on.
+template <class T>
+constexpr auto zip = [](FloatView matrix, auto tensor, Span span, int first, auto body) {
+  // Rows may lie kilobytes apart, which is too far for the processor to prefetch them by itself.
+  constexpr int rows_ahead = 8, per_cache_line = 64 / sizeof(T);
+  const int n = matrix.columns;
+  for (int i = 0; i < matrix.rows; ++i) {
+    auto* x = address<T>(tensor, span.batch, span.head, span.begin + i, first);
+    for (int j = 0; j < n; j += per_cache_line) __builtin_prefetch(x + rows_ahead * tensor.row + j);
+    float* row = &matrix(i, 0);
+    if (tensor.column == 1 && matrix.stored_by_rows()) {
+#pragma omp simd
+      for (int j = 0; j < n; ++j) body(row[j], x[j]);
+    } else {
+      for (int j = 0; j < n; ++j) body(row[j * matrix.column_stride], x[j * tensor.column]);
+    }
+  }
+};
+
+inline void load(const FloatView& to, const Input& from, Dtype dtype, Span span, int first = 0) {
+  with_type(dtype, [&]<class T>(T) {
+    vectorised<zip<T>>(to, from, span, first, [](float& x, const T& t) { x = to_float(t); });
+  });
+}
+
+inline void store(const Output& to, const FloatView& from, Dtype dtype, Span span) {
+  with_type(dtype, [&]<class T>(T) {
+    vectorised<zip<T>>(from, to, span, 0, [](float x, T& t) { t = round_to<T>(x); });
+  });
+}
+
+// These two need a matrix that is stored by rows.
+inline void clear(const FloatView& matrix) {
+  for (int i = 0; i < matrix.rows; ++i) std::fill_n(&matrix(i, 0), padded(matrix.columns), 0.F);
+}
+inline void scale_row(const FloatView& matrix, int i, float factor) {
+  float* row = &matrix(i, 0);
+#pragma omp simd
+  for (int j = 0; j < matrix.columns; ++j) row[j] *= factor;
+}
+
+// Whether a tensor's rows are already what a FloatView needs, and if so the view of some of them.
+inline bool usable_in_place(const Attention& p, const auto& tensor) {
+  return p.dtype == Dtype::fp32 && tensor.column == 1 && p.dim == padded(p.dim);
+}
+inline FloatView in_place(const Attention& p, const Output& tensor, Span s) {
+  return {address<float>(tensor, s.batch, s.head, s.begin), s.count, p.dim, tensor.row, 1};
+}
 
 enum class Stored { by_rows, by_columns };
 
+// An odd number of 64-byte cache lines. With a power of two, the elements of a column would fall in
+// the same few sets of the cache, and evict one another.
+constexpr int line_stride(int length) { return padded(length) | padded(1); }
+
 // A matrix with room of its own, for use as a local variable. A thread's stack may be too small for
-// that room, so each thread keeps some on the heap and reuses it.
-struct TileBuffer : FloatView {
-  TileBuffer(int height, int width, Stored order = Stored::by_rows);
-  TileBuffer(const Attention& p, const Input& tensor, Span span, Stored order = Stored::by_rows);
+// that room, so each thread keeps a second stack on the heap.
+class TileBuffer : public FloatView {
+ public:
+  TileBuffer(int height, int width, Stored order = Stored::by_rows)
+      : FloatView{nullptr, height, width, 1, 1} {
+    if (rooms_in_use_ == rooms_.size()) rooms_.emplace_back();
+    data = rooms_[rooms_in_use_++].floats;
+    if (order == Stored::by_rows) row_stride = line_stride(width);
+    if (order == Stored::by_columns) column_stride = line_stride(height);
+  }
+  // The rows `span` of a tensor, for reading only.
+  TileBuffer(const Attention& p, const Input& tensor, Span span, Stored order = Stored::by_rows)
+      : TileBuffer(span.count, p.dim, order) {
+    // A copy pays only if many rows will use it, or if it gathers rows that lie far apart.
+    const bool pays = p.seq > 16 || std::abs(tensor.row) > max_dim;
+    if (pays || order == Stored::by_columns || !usable_in_place(p, tensor)) {
+      load(*this, tensor, p.dtype, span);
+    } else {
+      FloatView::operator=(in_place(p, view_as<void>(tensor), span));
+    }
+  }
   TileBuffer(const TileBuffer&) = delete;
   TileBuffer& operator=(const TileBuffer&) = delete;
-  ~TileBuffer();
+  ~TileBuffer() { --rooms_in_use_; }
+
+ private:
+  struct alignas(64) Room {
+    float floats[line_stride(tile_rows) * line_stride(max_dim)];
+  };
+  static inline thread_local std::deque<Room> rooms_;
+  static inline thread_local size_t rooms_in_use_ = 0;
 };
 
 // Scores are stored by columns, so each lane of a vector follows one row. A row's maximum and sum
@@ -93,40 +164,23 @@ struct GradientSum {
   Output gradient, floats;
   Tiling tiles;
 
-  static GradientSum zeros(const Attention& p, const Output& gradient, Tiling tiles, Call& call);
-  FloatView operator[](Span span) const;
-  void scale_and_store(float scale, Call& call) const;
-};
+  static GradientSum zeros(const Attention& p, const Output& gradient, Tiling tiles, Call& call) {
+    GradientSum sum = {p, gradient, gradient, tiles};
+    if (!usable_in_place(p, gradient)) {
+      const int64_t row = padded(p.dim), head = row * tiles.length, batch = head * tiles.heads;
+      sum.floats = {call.take<float>(batch * tiles.batch), batch, head, row, 1};
+    }
+    parallel_for(tiles.count(), call, [&](int64_t tile) { clear(sum[tiles[tile]]); });
+    return sum;
+  }
 
-// What one pass over the mask tells us about its tiles.
-struct TileMask {
-  // A tile of keys, its kv head's tiles up to it, and those from it onwards.
-  struct Summaries {
-    KeySummary own, up_to, onwards;
-  };
-  const Attention& p;
-  Summaries* summaries;
-  Visibility* by_values;  // for each tile of scores, if the bias or the bool mask is dense
-  Tiling classified;      // the rows that `by_values` has, since heads often share a mask
+  FloatView operator[](Span span) const { return in_place(p, floats, span); }
 
-  static TileMask summarise(const Attention& p, Call& call);
-};
-
-// The tiles of keys that one tile of rows can see any of, within one of `parts` equal parts.
-class VisibleKeys {
- public:
-  VisibleKeys(const TileMask& mask, Span rows, int part = 0, int parts = 1);
-  bool empty() const { return next_ == end_; }
-  bool next(Span& keys);  // moves on to the next tile, if there is one
-  // Adds that tile's bias, and sets its hidden scores to -inf.
-  void apply_mask(const Scores& S, Span keys) const;
-
- private:
-  const Attention& p_;
-  Span rows_;
-  const TileMask::Summaries* summaries_;  // this and the next start at the head's first key
-  const Visibility* by_values_ = nullptr;
-  int kv_head_, next_, end_;
+  void write_back(Call& call) const {
+    if (floats.data == gradient.data) return;
+    parallel_for(tiles.count(), call,
+                 [&](int64_t t) { store(gradient, (*this)[tiles[t]], p.dtype, tiles[t]); });
+  }
 };
 
 }  // namespace flash::cpu
