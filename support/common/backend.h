@@ -42,12 +42,14 @@ struct Call {
 
 // `gpu` is flash.cu, backward.cu and softmax.cu as nvcc compiles them, which is the cuda back end.
 // `emulated` is the same files as the C++ compiler does. `hopper` and `simple` have only attention.
-#define DECLARE_BACK_END(name)                                            \
-  namespace name {                                                        \
-  void forward(const Attention& p, Call& call);                           \
-  void backward(const Attention& p, const Gradients& g, Call& call);      \
-  void forward(const Softmax& p, Call& call);                             \
-  void backward(const Softmax& p, const SoftmaxGradients& g, Call& call); \
+#define DECLARE_BACK_END(name)                                                      \
+  namespace name {                                                                  \
+  void forward(const Attention& p, Call& call);                                     \
+  void backward(const Attention& p, const Gradients& g, Call& call);                \
+  void forward(const Softmax& p, Call& call);                                       \
+  void backward(const Softmax& p, const SoftmaxGradients& g, Call& call);           \
+  void run_pass(Call& call, const auto& p) { forward(p, call); }                    \
+  void run_pass(Call& call, const auto& p, const auto& g) { backward(p, g, call); } \
   }
 DECLARE_BACK_END(cpu)
 DECLARE_BACK_END(gpu)
