@@ -49,8 +49,8 @@ class RunningSoftmax {
   // Merges the group's m and l. Returns the factor that turns this thread's weights into y.
   // A wholly hidden row has l = 0, and gets zeros. A NaN score makes l, and so its row, NaN.
   DEVICE float merge(Groups groups) const {
-    const float rescale = exp_of(m_ - group_max(m_, groups));
-    const float l = group_sum(l_ * rescale, groups);
+    const float rescale = exp_of(m_ - across_group<Reduce::max>(m_, groups));
+    const float l = across_group<Reduce::sum>(l_ * rescale, groups);
     return l == 0 ? 0 : rescale / l;
   }
 
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(largest_group)
   const auto terms = load_terms(p, g.dy, row, held);
   delta += terms.delta();
 
-  delta = group_sum(delta, groups);
+  delta = across_group<Reduce::sum>(delta, groups);
 
   row.store(g.dx, held, terms.dx(delta, p.scale));
   for (int chunk = backward_chunks; row.has_chunk(chunk); ++chunk) {

@@ -42,6 +42,7 @@ struct Call {
 
 // `gpu` is flash.cu, backward.cu and softmax.cu as nvcc compiles them, which is the cuda back end.
 // `emulated` is the same files as the C++ compiler does. `hopper` and `simple` have only attention.
+// `run_pass` gives both passes one name: the backward is the one that has gradients.
 #define DECLARE_BACK_END(name)                                                      \
   namespace name {                                                                  \
   void forward(const Attention& p, Call& call);                                     \

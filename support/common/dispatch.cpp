@@ -41,7 +41,7 @@ Attention heads_as_rows(Attention p) {
   return p;
 }
 
-// Plans or runs one pass on one back end. The backward pass is the one that has gradients, `g`.
+// Plans or runs one pass on one back end.
 template <class Problem>
 void run_on(Backend backend, Call& call, Problem p, const auto&... g) {
   constexpr bool is_attention = std::is_same_v<Problem, Attention>;

@@ -43,43 +43,36 @@ inline Groups form_groups(const Softmax& p, const Output& output, int chunks,
 
 // Where warps leave their results for one another. The max and the sum each have their own place,
 // or a fast warp's sum could overwrite a max that a slow warp has yet to read.
-struct WarpResults {
-  float max[warp_size], sum[warp_size];
-};
+enum class Reduce { max, sum };
+using WarpResults = float[2][warp_size];
 
 inline Grid grid_of(const Softmax& p, Groups groups) {
   const int64_t rows = int64_t{p.batch} * p.heads * p.seq;
   return {ceil_div(rows, groups.per_block), groups.size * groups.per_block, sizeof(WarpResults)};
 }
 
-// Combines `value` over each group of `lanes` lanes. Partners swap at distances 1, 2, 4, ..., so
-// that every lane ends up with the result.
-template <class Combine>
-DEVICE float across_lanes(float value, int lanes, Combine combine) {
+// Reduces x over each group of `lanes` lanes. Partners swap at distances 1, 2, 4, ..., so that
+// every lane ends up with the result.
+template <Reduce how>
+DEVICE float across_lanes(float x, int lanes) {
   UNROLL for (int distance = 1; distance < warp_size; distance *= 2) {
-    if (distance < lanes) value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
+    if (distance >= lanes) continue;
+    const float other = __shfl_xor_sync(all_lanes, x, distance);
+    x = how == Reduce::max ? fmaxf(x, other) : x + other;
   }
-  return value;
+  return x;
 }
 
-template <class Combine>
-DEVICE float across_group(float value, Groups groups, Combine combine, float none, float* of_warp) {
-  value = across_lanes(value, groups.size, combine);
-  if (groups.size <= warp_size) return value;
-  if (lane() == 0) store_shared(&of_warp[warp()], value);
+template <Reduce how>
+DEVICE float across_group(float x, Groups groups) {
+  constexpr float none = how == Reduce::max ? -INFINITY : 0;
+  float* of_warp = shared_memory<WarpResults>()[int(how)];
+  x = across_lanes<how>(x, groups.size);
+  if (groups.size <= warp_size) return x;
+  if (lane() == 0) store_shared(&of_warp[warp()], x);
   __syncthreads();  // every warp's result is there
   const bool is_a_warp = lane() < groups.size / warp_size;
-  return across_lanes(is_a_warp ? load_shared(&of_warp[lane()]) : none, warp_size, combine);
-}
-
-DEVICE float group_max(float value, Groups groups) {
-  const auto larger = [](float a, float b) { return fmaxf(a, b); };
-  return across_group(value, groups, larger, -INFINITY, shared_memory<WarpResults>().max);
-}
-
-DEVICE float group_sum(float value, Groups groups) {
-  const auto add = [](float a, float b) { return a + b; };
-  return across_group(value, groups, add, 0, shared_memory<WarpResults>().sum);
+  return across_lanes<how>(is_a_warp ? load_shared(&of_warp[lane()]) : none, warp_size);
 }
 
 // Some of a thread's share of its row: `Chunks` of its chunks, from number `first` on, and then
@@ -107,16 +100,6 @@ struct alignas(N * sizeof(Element)) Packed {
   std::array<uint32_t, N * sizeof(Element) / sizeof(uint32_t)> words;
 
   DEVICE Element operator[](int i) const { return std::bit_cast<std::array<Element, N>>(words)[i]; }
-
-  // Reads one Unit at a time, `step` Units apart.
-  template <class Unit>
-  DEVICE void read(const Element* from, int64_t step) {
-    std::array<Unit, N * sizeof(Element) / sizeof(Unit)> units;
-    UNROLL for (size_t i = 0; i < units.size(); ++i) {
-      units[i] = load_global(reinterpret_cast<const Unit*>(from) + int64_t(i) * step);
-    }
-    words = std::bit_cast<decltype(words)>(units);
-  }
 };
 
 // A part as it was loaded. Nothing waits for a load until its element is used, so all of a part's
@@ -168,11 +151,11 @@ class ThreadRow {
     // An input may be aligned differently from the output. A mask that heads share often is.
     const auto first_byte = reinterpret_cast<uintptr_t>(from + begin_);
     if (view.column == 1 && first_byte % sizeof(Piece) == 0) {
-      load_chunks<Piece>(loaded.chunks, from, 1, part.first);
+      read<Piece>(loaded.chunks, from, 1, part.first);
     } else if (view.column == 1 && first_byte % sizeof(uint32_t) == 0) {
-      load_chunks<uint32_t>(loaded.chunks, from, 1, part.first);
+      read<uint32_t>(loaded.chunks, from, 1, part.first);
     } else {
-      load_chunks<Element>(loaded.chunks, from, view.column, part.first);
+      read<Element>(loaded.chunks, from, view.column, part.first);
     }
     UNROLL for (int i = 0; i < Scalars; ++i) {
       const int column = scalar_column(i);
@@ -234,12 +217,15 @@ class ThreadRow {
     return nth < begin_ ? nth : nth + (end_ - begin_);
   }
 
-  template <class Unit, class Element, size_t Chunks>
-  DEVICE void load_chunks(std::array<Packed<Element, width>, Chunks>& chunks, const Element* from,
-                          int64_t step, int first) const {
+  // Reads each chunk one Unit at a time, `step` Units apart.
+  template <class Unit, class Chunk, size_t Chunks>
+  DEVICE void read(std::array<Chunk, Chunks>& to, const auto* from, int64_t step, int first) const {
     UNROLL for (int c = 0; c < int{Chunks}; ++c) {
-      const Element* chunk = from + chunk_column(first + c) * step;
-      if (visible_in(first + c) > 0) chunks[c].template read<Unit>(chunk, step);
+      const auto* start = reinterpret_cast<const Unit*>(from + chunk_column(first + c) * step);
+      if (visible_in(first + c) <= 0) continue;
+      std::array<Unit, sizeof(Chunk) / sizeof(Unit)> units;
+      UNROLL for (int i = 0; i < int{units.size()}; ++i) units[i] = load_global(start + i * step);
+      to[c].words = std::bit_cast<decltype(Chunk::words)>(units);
     }
   }
 
