@@ -65,7 +65,7 @@ OnlineSoftmax forward_tile(const Attention& p, Span rows, const KeyTiles& visibl
     const TileBuffer K(p, p.k, keys), V(p, p.v, keys);
     Scores S(rows, keys);
     multiply(S, Q, K.transposed(), p.scale);  // S = scale Q Kᵀ
-    vectorised<apply_mask>(p, S, rows, keys);
+    apply_mask(p, S, rows, keys);
     vectorised<absorb>(softmax, S, O);  // S becomes P
     multiply_add(O, S, V);              // O += P V
   }
@@ -171,7 +171,7 @@ void backward_tile(const Attention& p, const Gradients& g, const BackwardState& 
     const TileBuffer K(p, p.k, keys), V(p, p.v, keys);
     Scores P(rows, keys), dS(rows, keys);                // which first hold S and dP
     multiply(P, Q_by_columns, K.transposed(), p.scale);  // S = scale Q Kᵀ, recomputed
-    vectorised<apply_mask>(p, P, rows, keys);
+    apply_mask(p, P, rows, keys);
     multiply(dS, dO_by_columns, V.transposed());  // dP = dO Vᵀ
     vectorised<softmax_gradient>(P, dS, p.lse + first_row, b.delta + first_row);
     multiply_add(b.dV[keys], P.transposed(), dO);           // dV += Pᵀ dO

@@ -30,22 +30,25 @@ inline void load_bias(const FloatView& B, const Attention& p, Span rows, Span ke
   if (is_dense(p.hidden)) vectorised<zip<uint8_t>>(B, p.hidden, rows, keys.begin, hide);
 }
 
+// A bias of -inf hides a score whatever it is, even an overflow to +inf.
+inline void add_bias(const Attention& p, FloatView S, Span rows, Span keys) {
+  const TileBuffer B(rows.count, keys.count);
+  load_bias(B, p, rows, keys);
+  for (int j = 0; j < S.columns; ++j) {
+    float* s = &S(0, j);
+#pragma omp simd
+    for (int i = 0; i < S.rows; ++i) s[i] = zero_unless(B(i, j) != -INFINITY, s[i]) + B(i, j);
+  }
+}
+
 // Adds a tile's bias, and sets its hidden scores to -inf.
 inline void apply_mask(const Attention& p, const Scores& S, Span rows, KeyTile keys) {
-  if (!keys.needs_values && !keys.needs_ranges) return;
-  const TileBuffer B(rows.count, keys.count);
-  if (keys.needs_values) load_bias(B, p, rows, keys);
-  for (int j = 0; j < keys.count; ++j) {
-    float* s = S.column(j);
-    if (keys.needs_values) {
-#pragma omp simd  // a bias of -inf hides a score whatever it is, even an overflow to +inf
-      for (int i = 0; i < rows.count; ++i) s[i] = zero_unless(B(i, j) != -INFINITY, s[i]) + B(i, j);
-    }
-    if (!keys.needs_ranges) continue;
+  if (keys.needs_values) vectorised<add_bias>(p, S, rows, keys);
+  for (int j = 0; keys.needs_ranges && j < keys.count; ++j) {
     const auto [a, b] = hidden_rows(p, keys.batch, keys.head, keys.begin + j);
     for (const Range hidden : {a, b}) {
       const auto [begin, end] = overlap(hidden, {rows.begin, rows.begin + rows.count});
-      for (int row = begin; row < end; ++row) s[row - rows.begin] = -INFINITY;
+      for (int row = begin; row < end; ++row) S(row - rows.begin, j) = -INFINITY;
     }
   }
 }
