@@ -41,10 +41,8 @@ std::string field(const std::string& path, const std::string& key) {
 }
 
 double number(const std::string& path, const std::string& key, double otherwise) {
-  const std::string text = field(path, key);
-  char* end = nullptr;
-  const double value = std::strtod(text.c_str(), &end);
-  return end == text.c_str() ? otherwise : value;
+  double value = 0;
+  return std::istringstream(field(path, key)) >> value ? value : otherwise;
 }
 
 constexpr double kilobyte = 1024;

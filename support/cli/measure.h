@@ -130,10 +130,10 @@ Result measure(auto& w, const Plan& plan, std::optional<int> runs, double effort
   const Device& device = device_of(plan.backend);
   for (Measurement* pass : passes) {  // an emulated or very slow one runs again only on request
     constexpr double slow_ms = 5000;
-    const bool slow = plan.backend != Backend::cpu || pass->median_ms > slow_ms;
-    const bool again = s.launch.on_gpu || !slow || runs > 1;
-    record(*pass,
-           again ? device.times(std::bind_front(run, pass), runs) : std::vector{pass->median_ms});
+    const bool quick = plan.backend == Backend::cpu && pass->median_ms <= slow_ms;
+    const bool again = s.launch.on_gpu || quick || runs > 1;
+    const std::vector checked_run = {pass->median_ms};
+    record(*pass, again ? device.times(std::bind_front(run, pass), runs) : checked_run);
   }
   if (result.copy.work > 0) time_copy(result.copy, device);
   return result;

@@ -76,8 +76,8 @@ inline std::vector<std::pair<std::string, int>> sizes_of(const Attention& p, Op 
 
 inline std::string masks_of(const Attention& p, const MaskPattern& pattern) {
   Texts masks;
-  if (pattern.columns > 0 || p.causal)
-    masks.emplace_back(pattern.columns ? pattern.name : "causal");
+  if (pattern.columns > 0) masks.emplace_back(pattern.name);
+  if (pattern.columns == 0 && p.causal) masks.emplace_back("causal");
   if (p.hidden.data) masks.emplace_back("bool mask");
   if (p.ranges.data && pattern.columns == 0) masks.emplace_back("ranges");
   if (p.bias.data) masks.emplace_back("bias");
@@ -120,8 +120,8 @@ inline std::array<std::pair<std::string, Measurement>, 3> passes_of(const Result
 inline Texts notes_of(const Report& report, const Options& o) {
   Texts notes = report.results[0].check.notes;
   notes.insert(notes.end(), report.notes.begin(), report.notes.end());
-  if (!o.check.empty() && !o.dtype && report.p.dtype == Dtype::fp32 &&
-      !failure_of(report).empty()) {
+  const bool assumed_fp32 = !o.check.empty() && !o.dtype && report.p.dtype == Dtype::fp32;
+  if (assumed_fp32 && !failure_of(report).empty()) {
     notes.emplace_back("These limits are fp32's. For a 16-bit kernel, give --dtype bf16 or fp16.");
   }
   return notes;
@@ -142,11 +142,9 @@ inline Json check_json(const Check& check) {
 }
 
 inline Json traffic_json(const Traffic& t) {
-  return Json()
-      .add("global_bytes_read", t.global_bytes_read)
-      .add("global_bytes_written", t.global_bytes_written)
-      .add("shared_accesses", t.shared_accesses)
-      .add("bank_conflicts", t.bank_conflicts);
+  Json json = Json().add("global_bytes_read", t.global_bytes_read);
+  json.add("global_bytes_written", t.global_bytes_written);
+  return json.add("shared_accesses", t.shared_accesses).add("bank_conflicts", t.bank_conflicts);
 }
 
 inline Json identity_json(const Attention& p, const Result& r, Op op) {
@@ -323,8 +321,8 @@ inline std::string mask_text(const Attention& p, const Options& options) {
     for (int row = 0; row < rows; row++) {
       const Range range = {row * tile, std::min((row + 1) * tile, p.seq)};
       Visibility seen = keys.seen_from(range);
-      if (dense && seen != Visibility::hidden)
-        seen = std::min(seen, dense_visibility(p, range, column * tile));
+      const bool look = dense && seen != Visibility::hidden;
+      if (look) seen = std::min(seen, dense_visibility(p, range, column * tile));
       counts[size_t(seen)]++;
       char& cell = picture[row / zoom][column / zoom];
       cell = cell == ' ' || cell == symbols[size_t(seen)] ? symbols[size_t(seen)] : '+';
