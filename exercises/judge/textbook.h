@@ -20,6 +20,7 @@
 #undef __global__
 // With its helpers inlined, an access can be traced to the kernel's own line, and no further.
 #define __global__ __attribute__((noinline, flatten))
+#define __shared__ thread_local  // only in a header: shared.sed rewrites those of the file itself
 #define __host__
 #define __constant__
 #define __forceinline__ inline

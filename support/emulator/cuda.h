@@ -12,7 +12,6 @@
 #define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __shared__ thread_local  // a CPU thread runs one block at a time
 
 // The judge watches plain reads and writes through ThreadSanitizer's hooks. These functions report
 // their own accesses, which the hooks must not report again.
@@ -57,18 +56,14 @@ inline void __syncwarp(unsigned mask = whole_warp, Site site = {}) {
 template <class T>
 SELF_REPORTING T __shfl_sync(unsigned mask, T value, int source, int width = lanes_per_warp,
                              Site site = {}) {
-  const int group = thread_in_block % lanes_per_warp & -width;
   struct Exchange {
-    T given;
     int source;
-    T taken;
-  } mine = {value, group + (source & (width - 1)), value};
-  if (const Lanes<Exchange> lanes = {meet_warp(&mine, site, mask)}) {
-    for (int i = 0; i < lanes_per_warp; ++i) {
-      if (!lanes.has(i)) continue;
-      std::memset(static_cast<void*>(&lanes[i].taken), 0xff, sizeof(T));
-      if (lanes.has(lanes[i].source)) lanes[i].taken = lanes[lanes[i].source].given;
-    }
+    T given, taken;
+  } mine = {(thread_in_block % lanes_per_warp & -width) + (source & (width - 1)), value, value};
+  std::memset(static_cast<void*>(&mine.taken), 0xff, sizeof(T));
+  const std::span<Exchange*> met = meet(mine, site, mask);
+  for (Exchange* lane : met) {
+    if (lane && met[lane->source]) lane->taken = met[lane->source]->given;
   }
   return mine.taken;
 }
@@ -83,19 +78,13 @@ T __shfl_xor_sync(unsigned mask, T value, int bits, int width = lanes_per_warp, 
 
 // Bit i of the result is lane i's vote.
 inline unsigned __ballot_sync(unsigned mask, bool vote, Site site = {}) {
-  struct Ballot {
-    bool vote;
-    unsigned result;
-  } mine = {vote, 0};
-  if (const Lanes<Ballot> lanes = {meet_warp(&mine, site, mask)}) {
-    for (int i = 0; i < lanes_per_warp; ++i) {
-      if (lanes.has(i) && lanes[i].vote) mine.result |= 1U << i;
-    }
-    for (int i = 0; i < lanes_per_warp; ++i) {
-      if (lanes.has(i)) lanes[i].result = mine.result;
-    }
+  unsigned votes = unsigned{vote} << thread_in_block % lanes_per_warp;
+  const std::span<unsigned*> met = meet(votes, site, mask);
+  for (const unsigned* lane : met) votes |= lane ? *lane : 0;
+  for (unsigned* lane : met) {
+    if (lane) *lane = votes;
   }
-  return mine.result;
+  return votes;
 }
 
 inline bool __any_sync(unsigned mask, bool vote, Site site = {}) {

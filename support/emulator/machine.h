@@ -7,6 +7,9 @@
 //   - dynamic shared memory starts as NaN;
 //   - an async copy turns its destination to NaN at once, and lands only when it is waited for.
 #pragma once
+#include <functional>
+#include <span>
+
 #include "flash.h"
 
 namespace flash::emulated {
@@ -14,14 +17,11 @@ namespace flash::emulated {
 inline constexpr int lanes_per_warp = 32;
 inline constexpr unsigned whole_warp = 0xffffffff;
 
-struct Index {
+struct dim3 {
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
   unsigned x, y, z;
 };
-struct dim3 : Index {
-  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : Index{x, y, z} {}
-};
-inline thread_local constinit Index threadIdx = {}, blockIdx = {};
-inline thread_local constinit dim3 blockDim, gridDim;
+inline thread_local constinit dim3 threadIdx, blockIdx, blockDim, gridDim;
 inline thread_local constinit int thread_in_block = 0;  // x counts fastest, then y, then z
 
 // A place in the source. As a default argument, `Site site = {}` is the place of the call.
@@ -63,41 +63,21 @@ struct Settings {
 };
 inline thread_local constinit Settings settings;
 
-// Runs `kernel(arguments)` once for each thread of the grid, and adds to `traffic` if it is given.
-Status run_grid(const LaunchShape& shape, Traffic* traffic, void (*kernel)(const void*),
-                const void* arguments);
+// Runs `kernel` once for each thread of the grid, and adds to `traffic` if it is given.
+Status run_grid(const LaunchShape& shape, Traffic* traffic, const std::function<void()>& kernel);
 
-template <class Body>
-Status run_grid(const LaunchShape& shape, Traffic* traffic, const Body& body) {
-  const auto call = [](const void* erased) { (*static_cast<const Body*>(erased))(); };
-  return run_grid(shape, traffic, call, &body);
+// Waits for the lanes in `mask`. One of them gets the operands of all 32 (null for a lane that
+// takes no part), and must do the instruction for all. The others get none, once that is done.
+std::span<void*> meet_warp(void* operands, Site site, unsigned mask);
+template <class Operands>
+std::span<Operands*> meet(Operands& mine, Site site, unsigned mask) {
+  const std::span<void*> lanes = meet_warp(&mine, site, mask);
+  return {reinterpret_cast<Operands**>(lanes.data()), lanes.size()};
 }
 
-// Waits for the lanes in `mask`. One of them gets the operands of all who are present, and must do
-// the instruction for all. The others get null, once that is done.
-struct Meeting {
-  void* const* operands;
-  unsigned present;
-};
-Meeting meet_warp(void* operands, Site site, unsigned mask = whole_warp);
 void meet_block(Site site);
 bool is_left_out(Site site);
 void fault(const char* cause);  // ends the launch, as an error on a GPU would
-
-template <class Operands>
-struct Lanes : Meeting {
-  explicit operator bool() const { return operands != nullptr; }
-  bool has(int lane) const { return present >> lane & 1; }
-  Operands& operator[](int lane) const { return *static_cast<Operands*>(operands[lane]); }
-};
-
-// For an instruction that needs all 32 lanes.
-template <class Operands>
-Lanes<Operands> meet(Operands& mine, Site site = {}) {
-  const Lanes<Operands> lanes = {meet_warp(&mine, site)};
-  if (lanes && lanes.present != whole_warp) fault("mma and ldmatrix need all 32 lanes of a warp");
-  return lanes;
-}
 
 char* shared_bytes();  // the block's dynamic shared memory
 
@@ -112,8 +92,11 @@ void commit_copies();  // cp.async.commit_group: those queued since the last com
 void land_copies(int groups_left_in_flight);
 
 // A fiber is a function with its own stack, which runs until it hands the processor to another.
-using Fiber = void*;  // its stack pointer while it is paused; its registers are saved there
-Fiber make_fiber(void (*entry)(), char* stack, size_t stack_bytes);  // `entry` must never return
-void switch_fiber(Fiber& from, Fiber to) asm("flash_switch_fiber");
+struct Fiber {
+  void (*resume)();
+  void *stack, *frame;
+};
+Fiber make_fiber(void (*entry)(), char* end_of_stack);  // `entry` must never return
+extern void (*const volatile switch_fiber)(Fiber* from, const Fiber* to);
 
 }  // namespace flash::emulated

@@ -1,8 +1,8 @@
 // A twin in plain C++ of each wrapper in support/gpu/ptx.cuh: read these to learn exactly what the
 // instructions do. The twins of its launch functions come last.
 #pragma once
+#include <algorithm>
 #include <climits>
-#include <cmath>
 
 #include "support/emulator/cuda.h"
 #include "support/gpu/gpu.cuh"
@@ -20,35 +20,25 @@ inline int opaque(int x) { return x; }
 inline void prefetch(const void* /*global*/) {}
 
 // One load or store of 1, 2, 4, 8 or 16 bytes, which must be aligned to its size.
-
 template <class T>
-SELF_REPORTING T load_counted(Access access, const T* from, Site site) {
-  record(access, from, sizeof(T), site);
-  T value;
-  std::memcpy(&value, from, sizeof(T));
-  return value;
+SELF_REPORTING T load_global(const T* from, Site site = {}) {
+  record(Access::global_read, from, sizeof(T), site);
+  return *from;
 }
 template <class T>
-SELF_REPORTING void store_counted(Access access, T* to, T value, Site site) {
-  record(access, to, sizeof(T), site);
-  std::memcpy(to, &value, sizeof(T));
-}
-
-template <class T>
-T load_global(const T* from, Site site = {}) {
-  return load_counted(Access::global_read, from, site);
+SELF_REPORTING T load_shared(const T* from, Site site = {}) {
+  record(Access::shared, from, sizeof(T), site);
+  return *from;
 }
 template <class T>
-T load_shared(const T* from, Site site = {}) {
-  return load_counted(Access::shared, from, site);
+SELF_REPORTING void store_global(T* to, std::type_identity_t<T> value, Site site = {}) {
+  record(Access::global_write, to, sizeof(T), site);
+  *to = value;
 }
 template <class T>
-void store_global(T* to, std::type_identity_t<T> value, Site site = {}) {
-  store_counted(Access::global_write, to, value, site);
-}
-template <class T>
-void store_shared(T* to, std::type_identity_t<T> value, Site site = {}) {
-  store_counted(Access::shared_write, to, value, site);
+SELF_REPORTING void store_shared(T* to, std::type_identity_t<T> value, Site site = {}) {
+  record(Access::shared_write, to, sizeof(T), site);
+  *to = value;
 }
 
 // cp.async: starts to copy 16 bytes, or to write 16 zeros without reading if `present` is false.
@@ -70,6 +60,14 @@ inline void wait_for_all_copies(Site site = {}) {
   wait_for_copies<0>(site);
 }
 
+// Like `meet`, for an instruction that needs all 32 lanes.
+template <class Operands>
+std::span<Operands*> meet_all_lanes(Operands& mine, Site site = {}) {
+  const std::span<Operands*> lanes = meet(mine, site, whole_warp);
+  if (std::ranges::count(lanes, nullptr) > 0) fault("mma and ldmatrix need all 32 lanes of a warp");
+  return lanes;
+}
+
 // ldmatrix.x4: loads four 8 × 8 matrices of 16-bit elements. Lane 8 m + r gives the address of
 // row r of matrix m. Lane 4 r + c gets elements 2 c and 2 c + 1 of row r of each matrix, or of
 // column r if `Transposed`.
@@ -82,37 +80,31 @@ template <bool Transposed>
     uint16_t row[8];
   } mine = {matrices, {}};
   std::memcpy(mine.row, row, sizeof mine.row);  // before the lanes meet: this is no barrier
-  const auto lanes = meet(mine, site);
-  if (!lanes) return;
+  const auto lanes = meet_all_lanes(mine, site);
+  if (lanes.empty()) return;
   for (int m = 0; m < 4; ++m) {
     const auto at = [&](int r, int c) -> uint32_t {
-      return Transposed ? lanes[8 * m + c].row[r] : lanes[8 * m + r].row[c];
+      return Transposed ? lanes[8 * m + c]->row[r] : lanes[8 * m + r]->row[c];
     };
     for (int lane = 0; lane < warp_size; ++lane) {
       const int r = lane / 4, c = lane % 4;
-      lanes[lane].matrices[m] = at(r, 2 * c) | at(r, 2 * c + 1) << 16;
+      lanes[lane]->matrices[m] = at(r, 2 * c) | at(r, 2 * c + 1) << 16;
     }
   }
 }
 
 inline constexpr bool mma_reads_tf32 = true;
 
-template <class T>
-float mma_input(uint32_t bits, int i) {
-  return operand_element<T>(std::is_same_v<T, float> ? to_tf32(bits) : bits, i);
-}
-
 // The sanitizers would spend most of their time here, on arrays of a fixed size.
-#define UNCHECKED __attribute__((no_sanitize("address", "undefined", "thread")))
 template <int K>
-UNCHECKED void multiply_into(float (&__restrict C)[16][8], float (&A)[16][K], float (&B)[K][8]) {
+__attribute__((no_sanitize("address", "undefined", "thread"))) void multiply_into(
+    float (&__restrict C)[16][8], float (&A)[16][K], float (&B)[K][8]) {
   for (int k = 0; k < K; ++k) {
     for (int m = 0; m < 16; ++m) {
       for (int n = 0; n < 8; ++n) C[m][n] += A[m][k] * B[k][n];
     }
   }
 }
-#undef UNCHECKED
 
 // mma.sync: C += A B, where C is 16 × 8 floats, A is 16 × K and B is K × 8. K is 16 for a 16-bit
 // T, and 8 for float. support/gpu/matmul.cuh draws which lane holds what.
@@ -123,25 +115,28 @@ template <class T>
     const uint32_t* a;
     uint32_t b[2];
   } mine = {c, a, {b0, b1}};
-  const auto lanes = meet(mine);
-  if (!lanes) return;
+  const auto lanes = meet_all_lanes(mine);
+  if (lanes.empty()) return;
   if (settings.observer) settings.observer->on_event(Observer::mma);
 
   constexpr int K = 8 * per_register<T>;
+  const auto input = [](uint32_t bits, int i) {
+    return operand_element<T>(is_fp32<T> ? to_tf32(bits) : bits, i);
+  };
   float A[16][K], B[K][8], AB[16][8] = {};
   for (int lane = 0; lane < warp_size; ++lane) {
     for (int half = 0; half < 2; ++half) {
       for (int i = 0; i < per_register<T>; ++i) {
         const int k = half * K / 2 + lane % 4 * per_register<T> + i;
-        A[lane / 4][k] = mma_input<T>(lanes[lane].a[2 * half], i);
-        A[lane / 4 + 8][k] = mma_input<T>(lanes[lane].a[2 * half + 1], i);
-        B[k][lane / 4] = mma_input<T>(lanes[lane].b[half], i);
+        A[lane / 4][k] = input(lanes[lane]->a[2 * half], i);
+        A[lane / 4 + 8][k] = input(lanes[lane]->a[2 * half + 1], i);
+        B[k][lane / 4] = input(lanes[lane]->b[half], i);
       }
     }
   }
   multiply_into(AB, A, B);
   for (int lane = 0; lane < warp_size; ++lane) {
-    for (int i = 0; i < 4; ++i) lanes[lane].c[i] += AB[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    for (int i = 0; i < 4; ++i) lanes[lane]->c[i] += AB[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
 }
 
