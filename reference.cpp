@@ -9,20 +9,15 @@
 #include "support/cli/reference.h"
 
 #include <algorithm>
-#include <numeric>
+
+#include "support/cpu/parallel.h"
 
 namespace flash::reference {
-namespace {
-
-double dot(std::span<const float> x, std::span<const float> y);
-double bias(const Attention& p, Position row, int j);
-double d_lse(const Attention& p, const Gradients& g, Position row);
-bool hides(const Softmax& p, Position row, int j);
 
 // ---- The definitions ----
 
 // P = exp(S) / Σ exp(S). Subtracting the largest score changes nothing, but keeps exp finite.
-RowStats softmax(std::vector<Score>& row) {
+static RowStats softmax(std::vector<Score>& row) {
   double max = -INFINITY, sum = 0;
   for (const Score& x : row) max = std::isnan(x.S) ? x.S : std::max(max, x.S);
   if (max == -INFINITY) return {};  // the row sees nothing, and P stays 0
@@ -33,23 +28,21 @@ RowStats softmax(std::vector<Score>& row) {
 }
 
 // dS = P ∘ (dP - δ). Returns δ. As ∂LSE/∂S = P, a gradient that arrives at LSE only lowers δ.
-double softmax_gradient(std::vector<Score>& row, double dLSE = 0) {
+static double softmax_gradient(std::vector<Score>& row, double dLSE = 0) {
   double delta = -dLSE;
   for (const Score& x : row) delta += x.P * x.dP;
   for (Score& x : row) x.dS = x.P * (x.dP - delta);
   return delta;
 }
 
-}  // namespace
-
 Score Group::score(int64_t i, int j, Position row) const {
   const double QK = p.scale * dot(Q[i], K[j]);
-  return {.i = i, .j = j, .QK = QK, .S = QK + bias(p, row, j)};
+  return {.i = i, .j = j, .QK = QK, .S = QK + bias(row, j)};
 }
 
 // One row of O and of dQ: sums over the keys that the row sees.
 Row Group::attend(int64_t i) const {
-  const Position at = row_position(i);
+  const Position at = position(i);
   Row row = {.o = Vector(p.dim), .dq = Vector(p.dim)};
   row.scores.reserve(p.seq_k);
   for (int j = 0; j < p.seq_k; j++) {
@@ -60,7 +53,8 @@ Row Group::attend(int64_t i) const {
   if (!g.d_o.data || !row.stats.has_gradient()) return row;
 
   for (Score& x : row.scores) x.dP = dot(dO[i], V[x.j]);
-  row.stats.delta = softmax_gradient(row.scores, d_lse(p, g, at));
+  const int64_t first_row = (int64_t{batch} * p.kv_heads + kv_head) * std::ssize(Q);
+  row.stats.delta = softmax_gradient(row.scores, g.d_lse ? g.d_lse[first_row + i] : 0);
   for (const Score& x : row.scores) add_multiple(row.dq, p.scale * x.dS, K[x.j]);
   return row;
 }
@@ -70,8 +64,8 @@ Row Group::attend(int64_t i) const {
 Key Group::key_gradients(int j, std::span<const RowStats> rows) const {
   Key key = {.dk = Vector(p.dim), .dv = Vector(p.dim)};
   key.scores.reserve(rows.size());
-  for (int64_t i = 0; i < Q.rows; i++) {
-    const Position at = row_position(i);
+  for (int64_t i = 0; i < std::ssize(Q); i++) {
+    const Position at = position(i);
     if (!rows[i].has_gradient() || !sees(at, j)) continue;
     Score x = score(i, j, at);
     x.P = std::exp(x.S - rows[i].max - rows[i].log_sum);
@@ -86,16 +80,14 @@ Key Group::key_gradients(int j, std::span<const RowStats> rows) const {
 
 // Softmax alone: S = scale x, y = P, dP = dy and dx = scale dS.
 Row softmax(const Softmax& p, const SoftmaxGradients& g, Position at) {
-  std::vector<float> input(p.seq_k), dy(p.seq_k);
-  read_row(p.x, p.dtype, at, input);
-  if (g.dy.data) read_row(g.dy, p.dtype, at, dy);
-
+  const Floats input = read_row(p.x, p.dtype, at, p.seq_k);
+  const Floats dy = read_row(g.dy, p.dtype, at, p.seq_k);
   Row row;
   for (int j = 0; j < p.seq_k; j++) {
-    row.scores.push_back({.j = j, .S = hides(p, at, j) ? -INFINITY : double{p.scale} * input[j]});
+    row.scores.push_back({.j = j, .S = sees(p, at, j) ? double{p.scale} * input[j] : -INFINITY});
   }
   row.stats = softmax(row.scores);
-  for (Score& x : row.scores) x.dP = x.P == 0 ? 0 : dy[x.j];  // there dy may be infinite
+  for (Score& x : row.scores) x.dP = dy.empty() || x.P == 0 ? 0 : dy[x.j];  // 0 · inf is NaN
   row.stats.delta = softmax_gradient(row.scores);
   for (const Score& x : row.scores) row.o.push_back(x.P);
   for (const Score& x : row.scores) row.dq.push_back(p.scale * x.dS);
@@ -104,56 +96,47 @@ Row softmax(const Softmax& p, const SoftmaxGradients& g, Position at) {
 
 // ---- Who sees what ----
 
-namespace {
-
 template <class T>
-int64_t offset(const View<T>& view, Position at, int column) {
-  return at.batch * view.batch + at.head * view.head + at.index * view.row + column * view.column;
+static T element(const auto& view, Position at, int column) {
+  const T* head = static_cast<const T*>(view.data) + at.batch * view.batch + at.head * view.head;
+  return head[at.index * view.row + column * view.column];
 }
-
-bool is_set(View<const uint8_t> mask, Position at, int j) { return mask.data[offset(mask, at, j)]; }
 
 // Causal masks are aligned at the ends: the last row sees every key.
-bool is_in_future(int i, int j, int rows_end, int keys_end) { return keys_end - j < rows_end - i; }
-
-bool packing_hides(const Attention& p, int i, int j) {
-  const int32_t* starts = p.cu_seqlens_q;
-  const int64_t next = std::upper_bound(starts, starts + p.sequences + 1, i) - starts;
-  if (next == 0 || next > p.sequences) return true;
-  if (j < p.cu_seqlens_k[next - 1] || j >= p.cu_seqlens_k[next]) return true;
-  return p.causal && is_in_future(i, j, starts[next], p.cu_seqlens_k[next]);
+static bool is_future(int i, int j, int rows_end, int keys_end) {
+  return keys_end - j < rows_end - i;
 }
 
-bool ranges_hide(const Attention& p, Position key, int i) {
-  const auto c = [&](int column) { return p.ranges.data[offset(p.ranges, key, column)]; };
-  if (p.range_columns == 1) return i >= c(0);
-  if (p.range_columns == 2) return p.causal ? c(0) <= i && i < c(1) : i >= c(0) || i < c(1);
-  return (c(0) <= i && i < c(1)) || (c(2) <= i && i < c(3));
+bool sees(const Softmax& p, Position row, int j) {
+  if (p.causal && is_future(row.index, j, p.seq, p.seq_k)) return false;
+  return !p.hidden.data || !element<uint8_t>(p.hidden, row, j);
 }
-
-bool hides(const Softmax& p, Position row, int j) {
-  if (p.causal && is_in_future(row.index, j, p.seq, p.seq_k)) return true;
-  return p.hidden.data && is_set(p.hidden, row, j);
-}
-
-}  // namespace
 
 bool Group::sees(Position row, int j) const {
-  if (p.cu_seqlens_q) return !packing_hides(p, row.index, j);
-  if (p.causal && is_in_future(row.index, j, p.seq, p.seq_k)) return false;
-  if (p.hidden.data && is_set(p.hidden, row, j) != p.invert_hidden) return false;
-  if (p.ranges.data && ranges_hide(p, key_position(j), row.index)) return false;
-  return bias(p, row, j) != -INFINITY;
+  const int i = row.index;
+  if (const int32_t* starts = p.cu_seqlens_q) {
+    const int64_t next = std::upper_bound(starts, starts + p.sequences + 1, i) - starts;
+    if (next == 0 || next > p.sequences) return false;
+    if (j < p.cu_seqlens_k[next - 1] || j >= p.cu_seqlens_k[next]) return false;
+    return !p.causal || !is_future(i, j, starts[next], p.cu_seqlens_k[next]);
+  }
+  if (p.causal && is_future(i, j, p.seq, p.seq_k)) return false;
+  if (p.hidden.data && bool(element<uint8_t>(p.hidden, row, j)) != p.invert_hidden) return false;
+  if (bias(row, j) == -INFINITY) return false;
+  if (!p.ranges.data) return true;
+
+  const auto c = [&](int n) { return element<int32_t>(p.ranges, {batch, kv_head, j}, n); };
+  if (p.range_columns == 1) return i < c(0);
+  if (p.range_columns == 2) return p.causal ? i < c(0) || c(1) <= i : c(1) <= i && i < c(0);
+  return (i < c(0) || c(1) <= i) && (i < c(2) || c(3) <= i);
 }
 
-// ---- Reading tensors ----
-
-namespace {
+// ---- Reading tensors, and arithmetic on their rows ----
 
 // The meaning of each of a 16-bit format's 65,536 patterns.
-std::vector<float> all_values(int fraction_bits, int exponent_bias) {
+static Floats all_values(int fraction_bits, int exponent_bias) {
   const int one = 1 << fraction_bits, sign = 1 << 15;
-  std::vector<float> values(size_t{2} * sign);
+  Floats values(size_t{2} * sign);
   for (int bits = 0; bits < sign; bits++) {
     const int exponent = bits / one, fraction = bits % one;
     const int power = std::max(exponent, 1) - exponent_bias - fraction_bits;
@@ -164,58 +147,52 @@ std::vector<float> all_values(int fraction_bits, int exponent_bias) {
   return values;
 }
 
-const std::vector<float>& values_of(Dtype dtype) {
-  static const std::vector<float> bf16 = all_values(7, 127), fp16 = all_values(10, 15);
+static const Floats& values_of(Dtype dtype) {
+  static const Floats bf16 = all_values(7, 127), fp16 = all_values(10, 15);
   return dtype == Dtype::bf16 ? bf16 : fp16;
 }
 
-double bias(const Attention& p, Position row, int j) {
-  if (p.bias.data) return p.bias.data[offset(p.bias, row, j)];
-  const auto* bits = static_cast<const uint16_t*>(p.bias16.data);
-  return bits ? values_of(p.dtype)[bits[offset(p.bias16, row, j)]] : 0;
+double Group::bias(Position row, int j) const {
+  if (p.bias.data) return element<float>(p.bias, row, j);
+  return p.bias16.data ? values_of(p.dtype)[element<uint16_t>(p.bias16, row, j)] : 0;
 }
 
-double d_lse(const Attention& p, const Gradients& g, Position row) {
-  return g.d_lse ? g.d_lse[(int64_t{row.batch} * p.heads + row.head) * p.seq + row.index] : 0;
-}
-
-// Eight separate sums let the additions overlap.
-double dot_in_parts(std::span<const float> x, std::span<const float> y) {
-  double part[8] = {};
-  size_t c = 0;
-  for (; c + 8 <= x.size(); c += 8) {
-#pragma GCC unroll 8
-    for (size_t n = 0; n < 8; n++) part[n] += double{x[c + n]} * y[c + n];
+Floats read_row(Input view, Dtype dtype, Position at, int columns) {
+  Floats row(view.data ? columns : 0);
+  const Floats& values = values_of(dtype);
+  for (int c = 0; c < std::ssize(row); c++) {
+    row[c] =
+        dtype == Dtype::fp32 ? element<float>(view, at, c) : values[element<uint16_t>(view, at, c)];
   }
-  double sum = std::reduce(part, part + 8);
-  for (; c < x.size(); c++) sum += double{x[c]} * y[c];
+  return row;
+}
+
+// This group's heads of a tensor, one above another.
+Matrix Group::read(Input view, int its_heads, int length) const {
+  Matrix rows(size_t(its_heads) * length);
+  for (size_t n = 0; n < rows.size(); n++) {
+    const Position at = {batch, kv_head * its_heads + int(n / length), int(n % length)};
+    rows[n] = read_row(view, p.dtype, at, p.dim);
+  }
+  return rows;
+}
+
+static double dot_loop(const float* x, const float* y, size_t size) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (size_t c = 0; c < size; c++) sum += double{x[c]} * y[c];
   return sum;
 }
-double dot(std::span<const float> x, std::span<const float> y) {
-  return cpu::vectorised<dot_in_parts>(x, y);
+double dot(const Floats& x, const Floats& y) {
+  return cpu::vectorised<dot_loop>(x.data(), y.data(), x.size());
 }
 
-}  // namespace
-
-void read_row(Input view, Dtype dtype, Position at, std::span<float> values) {
-  const std::vector<float>& meanings = values_of(dtype);
-  for (int c = 0; c < std::ssize(values); c++) {
-    const int64_t n = offset(view, at, c);
-    values[c] = dtype == Dtype::fp32 ? static_cast<const float*>(view.data)[n]
-                                     : meanings[static_cast<const uint16_t*>(view.data)[n]];
-  }
+static void add_loop(double* sum, double factor, const float* x, size_t size) {
+#pragma omp simd
+  for (size_t c = 0; c < size; c++) sum[c] += factor * x[c];
 }
-
-Matrix::Matrix(Input view, Dtype dtype, Position first, int heads, int length, int dim)
-    : rows(view.data ? int64_t{heads} * length : 0), columns(dim), values(rows * dim) {
-  for (int64_t n = 0; n < rows; n++) {
-    const Position at = {first.batch, first.head + int(n / length), int(n % length)};
-    read_row(view, dtype, at, {&values[n * dim], columns});
-  }
-}
-
-Position Group::row_position(int64_t i) const {
-  return {batch, kv_head * heads + int(i / p.seq), int(i % p.seq)};
+void add_multiple(Vector& sum, double factor, const Floats& x) {
+  cpu::vectorised<add_loop>(sum.data(), factor, x.data(), x.size());
 }
 
 }  // namespace flash::reference

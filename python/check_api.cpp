@@ -84,8 +84,8 @@ const char* flash_check_attention(const void* record) {
   p.cu_seqlens_q = r.cu_seqlens_q;
   p.cu_seqlens_k = r.cu_seqlens_k;
   p.sequences = int(r.sequences);
-  const cli::AttentionCandidates candidates = {r.o.candidate(), r.lse.candidate(), r.dq.candidate(),
-                                               r.dk.candidate(), r.dv.candidate()};
+  const std::array candidates = {r.o.candidate(), r.lse.candidate(), r.dq.candidate(),
+                                 r.dk.candidate(), r.dv.candidate()};
   const Gradients g = {.d_o = r.d_o, .d_lse = r.d_lse};
   return serialised(cli::check_outputs(p, g, candidates, r.chosen_effort()));
 }
@@ -94,7 +94,7 @@ const char* flash_check_softmax(const void* record) {
   const auto& r = *static_cast<const SoftmaxRecord*>(record);
   auto p = r.problem<Softmax>();
   p.x = r.x;
-  const cli::SoftmaxCandidates candidates = {r.y.candidate(), r.dx.candidate()};
+  const std::array candidates = {r.y.candidate(), r.dx.candidate()};
   return serialised(cli::check_outputs(p, {r.dy}, candidates, r.chosen_effort()));
 }
 }

@@ -60,8 +60,8 @@ doctest::String notes(const Check& check) { return cli::join(check.notes).c_str(
 // Judges one result, with no other in sight.
 Check check_alone(const Trial& trial, Which which, const Tensor& result,
                   double effort = cli::default_effort) {
-  cli::AttentionCandidates c;
-  *std::array{&c.o, &c.lse, &c.dq, &c.dk, &c.dv}[which] = {result.input(), result.dtype};
+  std::array<cli::Candidate, names.size()> c;
+  c[which] = {result.input(), result.dtype};
   Attention p = trial.p;
   p.o = {};
   p.lse = nullptr;
@@ -115,10 +115,9 @@ TEST_CASE("reference: its own 16-bit numbers agree with the kernels'") {
   std::vector<uint16_t> all(1 << 16);
   for (size_t n = 0; n < all.size(); n++) all[n] = uint16_t(n);
   const auto same = [](float x, float y) { return x == y || (std::isnan(x) && std::isnan(y)); };
-  std::vector<float> read(all.size());
-  reference::read_row({all.data(), 0, 0, 0, 1}, Dtype::bf16, {}, read);
+  auto read = reference::read_row({all.data(), 0, 0, 0, 1}, Dtype::bf16, {}, int(all.size()));
   CHECK(std::ranges::all_of(all, [&](uint16_t n) { return same(read[n], to_float(bf16{n})); }));
-  reference::read_row({all.data(), 0, 0, 0, 1}, Dtype::fp16, {}, read);
+  read = reference::read_row({all.data(), 0, 0, 0, 1}, Dtype::fp16, {}, int(all.size()));
   CHECK(std::ranges::all_of(all, [&](uint16_t n) { return same(read[n], to_float(fp16{n})); }));
 }
 

@@ -100,6 +100,31 @@ TEST_CASE("emulator: a missing wait or barrier gives a wrong answer") {
   CHECK(run(staged_sum, barrier_after_reading).out != run(staged_sum, nothing).out);
 }
 
+TEST_CASE("emulator: a wait lands only the older groups, and never another block's copies") {
+  const float4 source = {1, 1, 1, 1};
+  constexpr int blocks = 200;  // so that each CPU thread runs several
+  std::vector<std::string> landed(blocks);
+  const auto kernel = [&] {
+    auto& chunks = shared_memory<float4[3]>();
+    const auto look = [&] {
+      for (const float4& chunk : chunks) landed[blockIdx.x] += std::isnan(chunk.x) ? '-' : 'x';
+    };
+    commit_copies();
+    wait_for_copies();
+    look();
+    for (float4& chunk : chunks) {
+      commit_copies();
+      copy_async(&chunk, &source);
+    }
+    wait_for_copies<1>();
+    look();
+    wait_for_copies();  // the last copy is in no group, and is still in flight at the end
+    look();
+  };
+  REQUIRE(run_grid({blocks, 1, sizeof(float4[3])}, nullptr, kernel));
+  CHECK(std::ranges::count(landed, "---x--xx-") == blocks);
+}
+
 void early_return(const float*, float*, int staying) {
   if (int(threadIdx.x) >= staying) return;
   __syncthreads();
@@ -112,6 +137,12 @@ TEST_CASE("emulator: faults are reported") {
   CHECK(run(early_return, 5).reports("emulator_test.cpp"));
   CHECK(run(strided_store, 64).reports("outside shared memory"));
   CHECK(run(strided_wide_store, 1).reports("misaligned"));
+  const auto multiply = [] {
+    float c[4] = {};
+    mma<bf16>(c, {}, 0, 0);
+  };
+  CHECK(run_grid({1, warp_size}, nullptr, multiply));
+  CHECK(run_grid({1, 31}, nullptr, multiply).message.ends_with("need all 32 lanes of a warp"));
 }
 
 TEST_CASE("emulator: grids and blocks have three dimensions, and a last warp may be partial") {

@@ -17,7 +17,7 @@ namespace {
 using flash::cli::concat;
 using namespace flash::emulated;
 
-constexpr int nan_byte = 0xff, word_bytes = 4;
+constexpr int word_bytes = 4;
 constexpr size_t default_shared_limit = 48 << 10;
 
 // One access to some bytes of a word. A site whose line is 0 holds an instruction's address.

@@ -218,13 +218,13 @@ void run_trial(const Trial& trial, int dim) {
     const itimerval never = {};
     setitimer(ITIMER_PROF, &never, nullptr);
     alarm(0);
-    flash::cli::AttentionCandidates results = {o.candidate(), lse.candidate()};
+    std::array<flash::cli::Candidate, 5> results = {o.candidate(), lse.candidate()};
     if (pass == 0) {
       for (Array* array : {&o, &lse}) array->download();
       expect_pass(check_outputs(p, {}, results), trial, suspicion);
     } else {
       for (Array* array : {&dq, &dk, &dv}) array->download();
-      results = {results.o, results.lse, dq.candidate(), dk.candidate(), dv.candidate()};
+      results = {o.candidate(), lse.candidate(), dq.candidate(), dk.candidate(), dv.candidate()};
       expect_pass(check_outputs(p, {.d_o = d_o.view()}, results), trial, suspicion);
     }
   }

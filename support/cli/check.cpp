@@ -2,16 +2,14 @@
 // describes the ones that are wrong.
 #include "support/cli/check.h"
 
-#include <array>
 #include <atomic>
 #include <cfloat>
-#include <map>
 #include <numeric>
 #include <thread>
 #include <utility>
 
 #include "support/cli/error_model.h"
-#include "support/cli/text.h"
+#include "support/common/numbers.h"
 
 namespace flash::cli {
 namespace {
@@ -36,12 +34,6 @@ struct RowVerdict {
   double ratio() const { return error == 0 ? 0 : error / limit; }
 };
 
-// The vectors that the score on the diagonal, and the first one past it, add to a row of a result.
-using DiagonalTerms = std::array<std::span<const float>, 2>;
-DiagonalTerms diagonal_terms(const Matrix& m, int64_t on, int64_t past) {
-  return {m[std::clamp<int64_t>(on, 0, m.rows - 1)], m[std::clamp<int64_t>(past, 0, m.rows - 1)]};
-}
-
 double inner(const auto& x, const auto& y) {
   return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
 }
@@ -54,17 +46,13 @@ struct Tally {
   const char* name;
   Candidate candidate;
   Dtype precision;
-  int heads, rows, columns;
-  const char* noun = "row";
+  int columns, heads, rows, other_length;  // the rows of dK and dV are keys
+  std::string noun = "row";
   int64_t compared = 0, loose = 0;
   RowVerdict worst;
   std::vector<RowVerdict> wrong;
 
-  std::vector<float> read(Position at) const {
-    std::vector<float> row(candidate.view.data ? columns : 0);
-    read_row(candidate.view, candidate.dtype, at, row);
-    return row;
-  }
+  Floats read(Position at) const { return read_row(candidate.view, candidate.dtype, at, columns); }
 
   // NaN is right only where the reference has it, and infinity where the dtype overflows.
   double distance(double got, double right, double limit) const {
@@ -75,10 +63,11 @@ struct Tally {
     return got * right > 0 && std::fabs(right) + limit > largest ? 0 : INFINITY;
   }
 
-  // `limits` has one for the norm of the row's error, or else one for each element.
-  void add(Position at, const Vector& right, const Vector& limits, DiagonalTerms terms = {}) {
+  // `limits` has one for the norm of the row's error, or else one for each element. If the
+  // row is a weighted sum, `terms` has the vectors that it sums.
+  void add(Position at, const Vector& right, const Vector& limits, const Matrix& terms = {}) {
     if (!candidate.view.data) return;
-    const std::vector<float> got = read(at);
+    const Floats got = read(at);
     RowVerdict row;
     double squares = 0;
     for (int c = 0; c < columns; c++) {
@@ -100,16 +89,18 @@ struct Tally {
     }
   }
 
-  // Looks at the direction of a wrong row's error.
-  void explain(RowVerdict& row, std::span<const float> got, const Vector& right,
-               DiagonalTerms terms) const {
+  // Looks at the direction of a wrong row's error. A mask that is off by one drops the term on the
+  // diagonal, or adds the one past it.
+  void explain(RowVerdict& row, const Floats& got, const Vector& right, const Matrix& terms) const {
     Vector error = right;
     add_multiple(error, -1, got);
     if (are_parallel(error, right)) row.factor = inner(got, right) / inner(right, right);
-    const int past = row.column - (row.at.index + columns - rows);  // softmax's columns are keys
-    row.from_diagonal = terms[0].empty()
-                            ? columns > 1 && (past == 0 || past == 1)
-                            : are_parallel(terms[0], error) != are_parallel(terms[1], error);
+    const auto is_from = [&](int n) {
+      if (terms.empty()) return columns > 1 && row.column == n;  // softmax's columns are keys
+      return are_parallel(terms[std::clamp(n, 0, other_length - 1)], error);
+    };
+    const int on = row.at.index + other_length - rows;
+    row.from_diagonal = is_from(on) != is_from(noun == "key" ? on - 1 : on + 1);
   }
 
   // Where the wrong rows lie, and what they have in common.
@@ -152,38 +143,37 @@ struct Tally {
                  ": column ", worst.column, " is ", formatted("%.7g", worst.got), " but should be ",
                  formatted("%.7g", worst.right));
     }
-    if (10 * loose > compared) {
-      check.notes.push_back(
-          concat("Rounding can exceed ", name, " itself in ", loose, of_all, "."));
-    }
     check.outputs.push_back(result);
+    const bool is_loose = 10 * loose > compared;
+    if (is_loose) check.note("Rounding can exceed ", name, " itself in ", loose, of_all, ".");
   }
 };
 
+using Results = std::initializer_list<const Tally*>;
+
 // Counts the rows that were compared, and those whose passing shows little.
 struct RowCounts {
-  static constexpr const char* too_large =
-      "have |LSE| >= 2^24, where one fp32 LSE cannot give P back, so they must have no gradient. "
-      "Scale the inputs down, and hide keys with -inf";
-  int64_t all = 0;
-  std::map<std::string, int64_t> weak;
+  std::atomic<int64_t> all, nan, blind, too_large;
 
   void add(const Row& row, bool has_gradient) {
-    const bool is_nan = std::isnan(inner(row.o, row.dq)), is_blind = row.stats.max == -INFINITY;
-#pragma omp critical
-    {
-      all++;
-      if (is_nan) weak["are NaN because of their inputs, which shows nothing else"]++;
-      if (is_blind) weak["see no key, so they only have to be zero"]++;
-      if (!is_blind && !has_gradient) weak[too_large]++;
-    }
+    all++;
+    nan += std::isnan(inner(row.o, row.dq));
+    blind += row.stats.max == -INFINITY;
+    too_large += row.stats.max != -INFINITY && !has_gradient;
   }
 
-  void conclude(Check& check) const {
-    check.rows = all;
-    for (const auto& [why, count] : weak) {
-      check.notes.push_back(concat(count, " of the ", all, " rows compared ", why, "."));
-    }
+  Check conclude(const auto& p, Results results) const {
+    Check check = {.rows = all, .all_rows = int64_t{p.batch} * p.heads * p.seq};
+    const auto note = [&](int64_t count, const char* why) {
+      if (count > 0) check.note(count, " of the ", check.rows, " rows compared ", why);
+    };
+    note(nan, "are NaN because of their inputs, which shows nothing else.");
+    note(too_large,
+         "have |LSE| >= 2^24, where one fp32 LSE cannot give P back, so they must have no "
+         "gradient. Scale the inputs down, and hide keys with -inf.");
+    note(blind, "see no key, so they only have to be zero.");
+    for (const Tally* result : results) result->conclude(check);
+    return check;
   }
 };
 
@@ -193,14 +183,13 @@ constexpr double row_overhead = 32;   // a row costs about this many scores, how
 constexpr double most_efforts = 128;  // what a kv head may cost if its keys are to be compared
 constexpr double very_odd = 1e12;
 
-using Results = std::initializer_list<const Tally*>;
 using Picks = std::vector<uint8_t>;  // a flag for each row or key
 
 // Faults often leave NaNs, infinities or zeros, and looking for those is cheap.
 double oddness(Results results, Position at) {
   double sum = 0;
   for (const Tally* result : results) {
-    const std::vector<float> row = result->read(at);
+    const Floats row = result->read(at);
     const auto is_fine = [&](float x) { return std::isfinite(x) || (row.size() == 1 && x < 0); };
     if (!std::ranges::all_of(row, is_fine)) sum += very_odd;  // an LSE may be -inf
     if (std::ranges::all_of(row, [](float x) { return x == 0; })) sum += 1;
@@ -232,7 +221,7 @@ double stride_for(double cost, double effort) {
 
 // The widened inputs of one kv head, and a few numbers for each of its rows and keys.
 double group_bytes(const Attention& p) {
-  return (double(p.heads) / p.kv_heads * p.seq + p.seq_k) * (2.0 * p.dim * sizeof(float) + 80);
+  return (double(p.heads) / p.kv_heads * p.seq + p.seq_k) * (2.0 * p.dim * sizeof(float) + 160);
 }
 // Small kv heads get a thread each. Large ones take turns, so only one is widened at a time.
 bool has_small_groups(const Attention& p) { return group_bytes(p) < 1e6; }
@@ -240,17 +229,17 @@ bool has_small_groups(const Attention& p) { return group_bytes(p) < 1e6; }
 struct AttentionCheck {
   const Attention& p;
   const Gradients& g;
-  const AttentionCandidates& given;
+  std::span<const Candidate> given;
   double effort;
 
-  Tally o = {"O", given.o, p.dtype, p.heads, p.seq, p.dim};
-  Tally lse = {"LSE", given.lse, Dtype::fp32, p.heads, p.seq, 1};
-  Tally dq = {"dQ", given.dq, p.dtype, p.heads, p.seq, p.dim};
-  Tally dk = {"dK", given.dk, p.dtype, p.kv_heads, p.seq_k, p.dim, "key"};
-  Tally dv = {"dV", given.dv, p.dtype, p.kv_heads, p.seq_k, p.dim, "key"};
+  Tally o = {"O", given[0], p.dtype, p.dim, p.heads, p.seq, p.seq_k};
+  Tally lse = {"LSE", given[1], Dtype::fp32, 1, p.heads, p.seq, p.seq_k};
+  Tally dq = {"dQ", given[2], p.dtype, p.dim, p.heads, p.seq, p.seq_k};
+  Tally dk = {"dK", given[3], p.dtype, p.dim, p.kv_heads, p.seq_k, p.seq, "key"};
+  Tally dv = {"dV", given[4], p.dtype, p.dim, p.kv_heads, p.seq_k, p.seq, "key"};
   RowCounts counts;
   std::atomic<int64_t> keys_left_out = 0;
-  bool with_keys = given.dk.view.data || given.dv.view.data;
+  bool with_keys = dk.candidate.view.data || dv.candidate.view.data;
   int64_t groups = int64_t{p.batch} * p.kv_heads;
   // One kv head's, in scores at d = 64. Apart from its columns, a score costs as much as 32 more.
   double cost = double(p.heads) / p.kv_heads * (p.dim + 32) / (64 + 32) *
@@ -261,22 +250,15 @@ struct AttentionCheck {
   Check run() {
     const Picks chosen = choose_groups();
     in_parallel(groups, [&](int64_t n) { check_group(n, chosen[n]); }, has_small_groups(p));
-    Check check = {.all_rows = int64_t{p.batch} * p.heads * p.seq,
-                   .keys = std::max(dk.compared, dv.compared),
-                   .all_keys = with_keys ? groups * p.seq_k : 0};
-    counts.conclude(check);
-    if (check.sampled()) {
-      const std::string share = stride == 1 ? "all" : concat("some of every ", int64_t(stride));
-      check.notes.push_back(concat("In ", std::ranges::count(chosen, 1), " of ", groups,
-                                   " kv heads, the sample has ", share,
-                                   with_keys ? " rows and keys." : " rows."));
-    }
-    if (keys_left_out > 0) {
-      check.notes.push_back(concat("But ", keys_left_out.load(),
-                                   " of those keys were not compared, ",
-                                   "because too many rows see them."));
-    }
-    for (const Tally* tally : {&o, &lse, &dq, &dk, &dv}) tally->conclude(check);
+    Check check = counts.conclude(p, {&o, &lse, &dq, &dk, &dv});
+    check.keys = std::max(dk.compared, dv.compared);
+    check.all_keys = with_keys ? groups * p.seq_k : 0;
+    if (!check.sampled()) return check;
+    const std::string share = stride == 1 ? "all" : concat("some of every ", int64_t(stride));
+    check.note("In ", std::ranges::count(chosen, 1), " of ", groups, " kv heads, the sample has ",
+               share, with_keys ? " rows and keys." : " rows.");
+    const char* left_out = " of those keys were not compared, because too many rows see them.";
+    if (keys_left_out > 0) check.note("But ", keys_left_out.load(), left_out);
     return check;
   }
 
@@ -309,7 +291,7 @@ struct AttentionCheck {
     double affordable = double(rows.size()) * most_efforts / (8 * efforts);
     for (int j = p.seq_k - 1; j >= 0; j--) {
       for (int64_t i = 0; i < std::ssize(rows) && keys[j] && affordable >= 0; i++) {
-        if (!rows[i] && group.sees(group.row_position(i), j)) rows[i] = --affordable >= 0;
+        if (!rows[i] && group.sees(group.position(i), j)) rows[i] = --affordable >= 0;
       }
       if (affordable < 0) keys_left_out += std::exchange(keys[j], 0);
     }
@@ -318,88 +300,79 @@ struct AttentionCheck {
   void check_group(int64_t n, bool chosen) {
     const Group group = {p, g, int(n / p.kv_heads), int(n % p.kv_heads)};
     Picks rows, keys;
-    while (std::ssize(rows) < group.Q.rows) {
-      const Picks head = pick({&o, &lse, &dq}, group.row_position(std::ssize(rows)), p.seq,
+    while (rows.size() < group.Q.size()) {
+      const Picks head = pick({&o, &lse, &dq}, group.position(std::ssize(rows)), p.seq,
                               chosen ? stride : 2 * double(groups) * efforts);
       rows.insert(rows.end(), head.begin(), head.end());
     }
     if (chosen && with_keys) {
-      keys = pick({&dk, &dv}, group.key_position(0), p.seq_k, stride);
+      keys = pick({&dk, &dv}, {group.batch, group.kv_head}, p.seq_k, stride);
       add_rows_for_keys(n, group, keys, rows);
     }
 
     const GroupLimits limits = {group};
     std::vector<RowLimits> row_limits(rows.size());
     std::vector<RowStats> stats(rows.size());
-    const int shift = p.seq_k - p.seq;  // the diagonal is j = i + shift
     in_parallel(std::ssize(rows), [&](int64_t i) {
       if (!rows[i]) return;
       const Row row = group.attend(i);
       const RowLimits limit = row_limits[i] = limits.of(i, row);
-      const Position at = group.row_position(i);
-      const int j = at.index + shift;
       stats[i] = row.stats;
       counts.add(row, row.stats.has_gradient());
-      o.add(at, row.o, {limit.o}, diagonal_terms(group.V, j, j + 1));
-      lse.add(at, {row.stats.lse()}, {limit.lse});
-      dq.add(at, row.dq, {limit.dq}, diagonal_terms(group.K, j, j + 1));
+      o.add(group.position(i), row.o, {limit.o}, group.V);
+      lse.add(group.position(i), {row.stats.lse()}, {limit.lse});
+      dq.add(group.position(i), row.dq, {limit.dq}, group.K);
     });
-    in_parallel(std::ssize(keys), [&](int64_t j) {
+    in_parallel(std::ssize(keys), [&](int j) {
       if (!keys[j]) return;
-      const Key key = group.key_gradients(int(j), stats);
+      const Key key = group.key_gradients(j, stats);
       const KeyLimits limit = limits.of(key, stats, row_limits);
-      const Position at = group.key_position(int(j));
-      dv.add(at, key.dv, {limit.dv}, diagonal_terms(group.dO, j - shift, j - shift - 1));
-      dk.add(at, key.dk, {limit.dk}, diagonal_terms(group.Q, j - shift, j - shift - 1));
+      dv.add({group.batch, group.kv_head, j}, key.dv, {limit.dv}, group.dO);
+      dk.add({group.batch, group.kv_head, j}, key.dk, {limit.dk}, group.Q);
     });
   }
 };
 
-Candidate candidate_of(const Output& v, Dtype dtype) { return {view_as<const void>(v), dtype}; }
-
 }  // namespace
 
-Check check_outputs(const Attention& p, const Gradients& g, const AttentionCandidates& candidates,
+Check check_outputs(const Attention& p, const Gradients& g, std::span<const Candidate> candidates,
                     double effort) {
   return AttentionCheck{p, g, candidates, effort}.run();
 }
 
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
-                    const SoftmaxCandidates& candidates, double effort) {
-  Tally y = {"y", candidates.y, p.dtype, p.heads, p.seq, p.seq_k};
-  Tally dx = {"dx", candidates.dx, p.dtype, p.heads, p.seq, p.seq_k};
+                    std::span<const Candidate> candidates, double effort) {
+  Tally y = {"y", candidates[0], p.dtype, p.seq_k, p.heads, p.seq, p.seq_k};
+  Tally dx = {"dx", candidates[1], p.dtype, p.seq_k, p.heads, p.seq, p.seq_k};
   RowCounts counts;
-  Check check = {.all_rows = int64_t{p.batch} * p.heads * p.seq};
-  const double stride = stride_for(double(check.all_rows) * (p.seq_k + row_overhead), effort);
+  const int64_t heads = int64_t{p.batch} * p.heads;
+  const double stride = stride_for(double(heads) * p.seq * (p.seq_k + row_overhead), effort);
   const auto check_head = [&](int64_t n) {
     const int batch = int(n / p.heads), head = int(n % p.heads);
     const Picks rows = pick({&y, &dx}, {batch, head}, p.seq, stride);
-    in_parallel(p.seq, [&](int64_t i) {
+    in_parallel(p.seq, [&](int i) {
       if (!rows[i]) return;
-      const Position at = {batch, head, int(i)};
-      const Row row = softmax(p, g, at);
+      const Row row = softmax(p, g, {batch, head, i});
       const SoftmaxLimits limits(p, row);
       counts.add(row, true);
-      y.add(at, row.o, limits.y);
-      dx.add(at, row.dq, limits.dx);
+      y.add({batch, head, i}, row.o, limits.y);
+      dx.add({batch, head, i}, row.dq, limits.dx);
     });
   };
-  in_parallel(int64_t{p.batch} * p.heads, check_head, int64_t{p.batch} * p.heads > p.seq);
-  counts.conclude(check);
-  for (const Tally* tally : {&y, &dx}) tally->conclude(check);
-  return check;
+  in_parallel(heads, check_head, heads > p.seq);
+  return counts.conclude(p, {&y, &dx});
 }
 
 Check check_outputs(const Attention& p, const Gradients& g, double effort) {
-  const Input lse = {p.lse, int64_t{p.heads} * p.seq, p.seq, 1};
+  const Candidate lse = {{p.lse, int64_t{p.heads} * p.seq, p.seq, 1}};
   const Gradients run = g.d_o.data ? g : Gradients{};
-  const auto of = [&](const Output& output) { return candidate_of(output, p.dtype); };
-  return check_outputs(p, g, {of(p.o), {lse}, of(run.dq), of(run.dk), of(run.dv)}, effort);
+  const auto of = [&](const Output& v) { return Candidate{view_as<const void>(v), p.dtype}; };
+  return check_outputs(p, g, {{of(p.o), lse, of(run.dq), of(run.dk), of(run.dv)}}, effort);
 }
 
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g, double effort) {
-  const Output dx = g.dy.data ? g.dx : Output{};
-  return check_outputs(p, g, {candidate_of(p.y, p.dtype), candidate_of(dx, p.dtype)}, effort);
+  const Input y = view_as<const void>(p.y), dx = g.dy.data ? view_as<const void>(g.dx) : Input{};
+  return check_outputs(p, g, {{{y, p.dtype}, {dx, p.dtype}}}, effort);
 }
 
 // Each thread holds the scores of one row or one key.

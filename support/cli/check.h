@@ -2,10 +2,11 @@
 // docs/checking.md derives the rule. Every pointer is to host memory, with any strides.
 #pragma once
 #include <algorithm>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "flash.h"
+#include "support/cli/text.h"
 
 namespace flash::cli {
 
@@ -14,12 +15,6 @@ namespace flash::cli {
 struct Candidate {
   Input view;
   Dtype dtype = Dtype::fp32;
-};
-struct AttentionCandidates {
-  Candidate o, lse, dq, dk, dv;  // lse is [batch, heads, seq, 1]
-};
-struct SoftmaxCandidates {
-  Candidate y, dx;
 };
 
 // One result's verdict. It describes the worst row (for dK and dV, key): the one whose error is
@@ -38,6 +33,7 @@ struct Check {
   int64_t rows = 0, all_rows = 0, keys = 0, all_keys = 0;  // how many were compared, of how many
   std::vector<std::string> notes;  // a sentence for each reason why a pass says less than it seems
 
+  void note(const auto&... parts) { notes.push_back(concat(parts...)); }
   bool sampled() const { return rows < all_rows || keys < all_keys; }
   bool passed() const { return failure().empty(); }
   std::string failure() const {  // one line about the first result that failed, or nothing
@@ -49,11 +45,12 @@ struct Check {
 // A problem is sampled if it has more than about this many scores at d = 64.
 inline constexpr double default_effort = 1e7;
 
-// These read only the inputs in `p` and `g`. A gradient can be judged only if dO (or dy) is given.
-Check check_outputs(const Attention& p, const Gradients& g, const AttentionCandidates& candidates,
+// These read only the inputs in `p` and `g`. The candidates are O, LSE (with one column), dQ, dK
+// and dV; or y and dx. A gradient can be judged only if dO (or dy) is given.
+Check check_outputs(const Attention& p, const Gradients& g, std::span<const Candidate> candidates,
                     double effort = default_effort);
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
-                    const SoftmaxCandidates& candidates, double effort = default_effort);
+                    std::span<const Candidate> candidates, double effort = default_effort);
 
 // These judge the outputs that `p` and `g` point to.
 Check check_outputs(const Attention& p, const Gradients& g, double effort = default_effort);

@@ -17,8 +17,8 @@ double norm(const auto& values) {
 }
 
 inline Vector row_norms(const Matrix& matrix) {
-  Vector norms(matrix.rows);
-  for (int64_t n = 0; n < matrix.rows; n++) norms[n] = norm(matrix[n]);
+  Vector norms;
+  for (const Floats& row : matrix) norms.push_back(norm(row));
   return norms;
 }
 
@@ -93,7 +93,7 @@ struct GroupLimits {
     const bool backward = group.g.d_o.data && row.stats.has_gradient();
     SumError o, dq, delta_from_p, delta_from_o;
     double from_scores = 0, from_dp = 0, delta = 0;
-    std::vector<float> mean_key(dim);
+    Vector mean_key(dim);
     for (const Score& x : row.scores) {
       const double s_error = score_error(x), p_error = weight_error(x, row.stats, s_error);
       from_scores += x.P * s_error;

@@ -5,11 +5,13 @@
 #include <span>
 #include <vector>
 
-#include "support/cpu/parallel.h"
+#include "flash.h"
 
 namespace flash::reference {
 
 using Vector = std::vector<double>;
+using Floats = std::vector<float>;  // a row of a tensor, since widening to float loses nothing
+using Matrix = std::vector<Floats>;
 
 // A query row, or a key (whose head is a kv head).
 struct Position {
@@ -44,51 +46,33 @@ struct Key {
   Vector dk, dv;
 };
 
-// Widens one row of a tensor to floats, which loses nothing.
-void read_row(Input view, Dtype dtype, Position at, std::span<float> values);
-
-// Some heads of a tensor, one above another.
-struct Matrix {
-  Matrix(Input view, Dtype dtype, Position first, int heads, int length, int dim);
-  std::span<const float> operator[](int64_t row) const { return {&values[row * columns], columns}; }
-
-  int64_t rows;
-  size_t columns;
-  std::vector<float> values;
-};
-
 // One kv head of one batch, with the query heads that share it: a problem complete in itself.
 // Its rows are numbered through all of those heads. Without dO, it has no gradients.
 struct Group {
   const Attention& p;
   const Gradients& g;
   int batch, kv_head, heads = p.heads / p.kv_heads;
-  Matrix Q = {p.q, p.dtype, row_position(0), heads, p.seq, p.dim};
-  Matrix K = {p.k, p.dtype, key_position(0), 1, p.seq_k, p.dim};
-  Matrix V = {p.v, p.dtype, key_position(0), 1, p.seq_k, p.dim};
-  Matrix dO = {g.d_o, p.dtype, row_position(0), heads, p.seq, p.dim};
+  Matrix Q = read(p.q, heads, p.seq), dO = read(g.d_o, heads, p.seq);
+  Matrix K = read(p.k, 1, p.seq_k), V = read(p.v, 1, p.seq_k);
 
   Row attend(int64_t i) const;
   // `rows` must hold the stats that `attend` gave for every row that sees key j.
   Key key_gradients(int j, std::span<const RowStats> rows) const;
 
-  Position row_position(int64_t i) const;
-  Position key_position(int j) const { return {batch, kv_head, j}; }
-  bool sees(Position row, int j) const;
   Score score(int64_t i, int j, Position row) const;
+  bool sees(Position row, int j) const;
+  double bias(Position row, int j) const;
+  Matrix read(Input view, int its_heads, int length) const;
+  Position position(int64_t i) const {
+    return {batch, kv_head * heads + int(i / p.seq), int(i % p.seq)};
+  }
 };
 
 Row softmax(const Softmax& p, const SoftmaxGradients& g, Position at);
+bool sees(const Softmax& p, Position row, int j);
 
-template <class T>
-void add_multiple_loop(T* sum, T factor, std::span<const float> x) {
-#pragma omp simd
-  for (size_t c = 0; c < x.size(); c++) sum[c] += factor * x[c];
-}
-// sum += factor x
-template <class T>
-void add_multiple(std::vector<T>& sum, double factor, std::span<const float> x) {
-  cpu::vectorised<add_multiple_loop<T>>(sum.data(), T(factor), x);
-}
+Floats read_row(Input view, Dtype dtype, Position at, int columns);  // empty if the view is null
+double dot(const Floats& x, const Floats& y);
+void add_multiple(Vector& sum, double factor, const Floats& x);  // sum += factor x
 
 }  // namespace flash::reference

@@ -52,7 +52,7 @@ inline void __syncwarp(unsigned mask = whole_warp, Site site = {}) {
 }
 
 // Each lane gets the value that lane `source` gave, counting within its group of `width` lanes.
-// What a lane that takes no part gives is undefined on a GPU. Here it is all ones, a NaN.
+// What a lane that takes no part gives is undefined on a GPU. Here it is a NaN.
 template <class T>
 SELF_REPORTING T __shfl_sync(unsigned mask, T value, int source, int width = lanes_per_warp,
                              Site site = {}) {
@@ -60,7 +60,7 @@ SELF_REPORTING T __shfl_sync(unsigned mask, T value, int source, int width = lan
     int source;
     T given, taken;
   } mine = {(thread_in_block % lanes_per_warp & -width) + (source & (width - 1)), value, value};
-  std::memset(static_cast<void*>(&mine.taken), 0xff, sizeof(T));
+  std::memset(static_cast<void*>(&mine.taken), nan_byte, sizeof(T));
   const std::span<Exchange*> met = meet(mine, site, mask);
   for (Exchange* lane : met) {
     if (lane && met[lane->source]) lane->taken = met[lane->source]->given;

@@ -3,28 +3,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <deque>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include "support/common/numbers.h"
 
 namespace flash::emulated {
 namespace {
 
-constexpr int banks = 32, bank_bytes = 4, copy_bytes = 16;
-constexpr uint8_t nan_byte = 0xff;  // all ones is a NaN in all three dtypes
+constexpr int banks = 32, bank_bytes = 4;
 // Not a power of two, or the tops of all the stacks would compete for one set of the CPU's cache.
 constexpr size_t stack_bytes = (size_t{64} << 10) + 1088;
 const Site end_of_kernel = {"the end of the kernel", 0};
-
-struct Copy {
-  void* shared;
-  const void* global;
-  int commits = 0;  // since it was queued
-};
 
 struct SharedAccess {
   int first_word, words;
@@ -37,7 +28,7 @@ struct Thread {
   Site site;      // where it is waiting,
   unsigned mask;  // and for which lanes, if that is at a warp-wide instruction
   void* operands;
-  std::vector<Copy> copies;
+  std::vector<AsyncCopy> copies;
   std::deque<SharedAccess> accesses;  // since its warp last met
 };
 
@@ -298,22 +289,6 @@ void record_banks(size_t offset, size_t bytes, Site site) {
       {int(offset / bank_bytes), int(ceil_div(bytes, bank_bytes)), site});
 }
 
-void queue_copy(void* shared, const void* global) {
-  std::memset(shared, nan_byte, copy_bytes);
-  this_thread().copies.push_back({shared, global});
-}
-
-void commit_copies() {
-  for (Copy& copy : this_thread().copies) ++copy.commits;
-}
-
-void land_copies(int groups_left_in_flight) {
-  constexpr char zeros[copy_bytes] = {};
-  const auto lands = [&](const Copy& copy) { return copy.commits > groups_left_in_flight; };
-  for (const Copy& copy : this_thread().copies) {
-    if (lands(copy)) std::memcpy(copy.shared, copy.global ? copy.global : zeros, copy_bytes);
-  }
-  std::erase_if(this_thread().copies, lands);
-}
+std::vector<AsyncCopy>& copies_in_flight() { return this_thread().copies; }
 
 }  // namespace flash::emulated

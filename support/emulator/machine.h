@@ -9,6 +9,7 @@
 #pragma once
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "flash.h"
 
@@ -16,6 +17,7 @@ namespace flash::emulated {
 
 inline constexpr int lanes_per_warp = 32;
 inline constexpr unsigned whole_warp = 0xffffffff;
+inline constexpr uint8_t nan_byte = 0xff;  // all ones is a NaN in all three dtypes
 
 struct dim3 {
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -86,10 +88,12 @@ void record(Access access, const void* address, size_t bytes, Site site);
 // Keeps an access to shared memory until its warp's bank conflicts can be counted.
 void record_banks(size_t offset, size_t bytes, Site site);
 
-// The calling thread's queue of async copies. A null source gives zeros.
-void queue_copy(void* shared, const void* global);
-void commit_copies();  // cp.async.commit_group: those queued since the last commit become a group
-void land_copies(int groups_left_in_flight);
+struct AsyncCopy {
+  void* shared;
+  const void* global;  // or null, for zeros
+  int commits = 0;     // since it started
+};
+std::vector<AsyncCopy>& copies_in_flight();  // the calling thread's
 
 // A fiber is a function with its own stack, which runs until it hands the processor to another.
 struct Fiber {

@@ -42,17 +42,29 @@ SELF_REPORTING void store_shared(T* to, std::type_identity_t<T> value, Site site
 }
 
 // cp.async: starts to copy 16 bytes, or to write 16 zeros without reading if `present` is false.
-inline void copy_async(void* shared, const void* global, bool present = true, Site site = {}) {
+SELF_REPORTING inline void copy_async(void* shared, const void* global, bool present = true,
+                                      Site site = {}) {
   record(Access::shared_write, shared, sizeof(uint4), site);
   if (present) record(Access::global_read, global, sizeof(uint4), site);
-  queue_copy(shared, present ? global : nullptr);
+  std::memset(shared, nan_byte, sizeof(uint4));
+  copies_in_flight().push_back({shared, present ? global : nullptr});
+}
+
+// cp.async.commit_group: the copies started since the last commit become a group.
+inline void commit_copies() {
+  for (AsyncCopy& copy : copies_in_flight()) ++copy.commits;
 }
 
 // cp.async.wait_group: all of this thread's groups but the newest `InFlight` have landed. It says
 // nothing of other threads' copies; that takes a barrier as well.
 template <int InFlight = 0>
-void wait_for_copies(Site site = {}) {
-  if (!is_left_out(site)) land_copies(InFlight);
+SELF_REPORTING void wait_for_copies(Site site = {}) {
+  if (is_left_out(site)) return;
+  constexpr uint4 zeros = {};
+  for (const auto& [shared, global, commits] : copies_in_flight()) {
+    if (commits > InFlight) std::memcpy(shared, global ? global : &zeros, sizeof zeros);
+  }
+  std::erase_if(copies_in_flight(), [](const AsyncCopy& copy) { return copy.commits > InFlight; });
 }
 
 inline void wait_for_all_copies(Site site = {}) {
