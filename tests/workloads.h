@@ -4,6 +4,7 @@
 //   Status status = run(w, Backend::cuda);
 //   Check check = check_outputs(w.p, w.g);
 #pragma once
+#include "support/cli/check.h"
 #include "support/cli/patterns.h"
 
 namespace flash::cli {
@@ -38,6 +39,16 @@ inline AttentionTensors tensors_of(Attention p, Gradients g) {
 inline SoftmaxTensors tensors_of(Softmax p, SoftmaxGradients g) {
   const std::vector<Slot> s = slots_of(p, g);
   return {s[0].tensor, s[2].tensor, s[1].tensor, s[3].tensor};
+}
+
+// Judges the outputs that `p` and `g` point to.
+Check check_outputs(auto p, auto g, double effort = default_effort) {
+  if (!has_backward(g)) g = {};
+  std::vector<Candidate> outputs;
+  for (const Slot& slot : slots_of(p, g)) {
+    if (slot.is_output()) outputs.push_back({slot.tensor.input(), slot.tensor.dtype});
+  }
+  return check_outputs(p, g, outputs, effort);
 }
 
 // The rows of `patterns`. patterns_test.cpp checks that each name means what it says.

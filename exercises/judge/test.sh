@@ -67,6 +67,11 @@ expect 1 'too many threads' 's/threads(tile, tile)/threads(64, 64)/' '1024 threa
 expect 1 'a write to an input' 's/  store(o, O/  store((float*)q, O/' 'input is changed'
 expect 1 'a read on the host' 's/assert(dim <= max_dim)/if (q[0] > 9) return/' 'Host code uses q'
 expect 1 'an endless loop' 's/step \*= 2/step *= 1/' 'did not finish in 1 s.*never ends' --time-limit 1
+expect 1 'a block that waits for a later one' \
+  's/  load(Q, q/while (std::isnan(((volatile float*)lse)[shape.seq - 1])) {} &/' \
+  'did not finish in 1 s.*last seen at my.cu:[0-9]+.*waits for another block' --time-limit 1
+expect 1 'an endless loop on the host' 's/assert(dim <= max_dim)/for (volatile int x = 1; x;) {}/' \
+  'did not finish in 1 s.*never ends' --time-limit 1
 expect 1 'a crash' 's/  P\[y\]\[x\] = p;/*(volatile float*)size_t(8 + x) = p;/' \
   'crashed.*last seen at my.cu:[0-9]+'
 expect 1 'exit(0)' 's/assert(dim <= max_dim)/exit(0)/' 'called exit\(0\)'

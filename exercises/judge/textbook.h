@@ -176,12 +176,12 @@ T __shfl_up_sync(unsigned mask, T value, int distance, int width = warpSize,
     *address = update;                                                                  \
     return old;                                                                         \
   }
+JUDGE_ATOMIC(atomicAdd, old + value, std::type_identity_t<T> value)
 JUDGE_ATOMIC(atomicMax, max(old, value), std::type_identity_t<T> value)
 JUDGE_ATOMIC(atomicMin, min(old, value), std::type_identity_t<T> value)
 JUDGE_ATOMIC(atomicExch, value, std::type_identity_t<T> value)
 JUDGE_ATOMIC(atomicCAS, old == expected ? value : old, std::type_identity_t<T> expected,
              std::type_identity_t<T> value)
-using flash::emulated::atomicAdd;
 
 #define JUDGE_ATOMIC_ADD(T, add)                                                            \
   SELF_REPORTING inline T atomicAdd(T* address, T value, flash::emulated::Site site = {}) { \

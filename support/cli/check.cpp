@@ -363,18 +363,6 @@ Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
   return counts.conclude(p, {&y, &dx});
 }
 
-Check check_outputs(const Attention& p, const Gradients& g, double effort) {
-  const Candidate lse = {{p.lse, int64_t{p.heads} * p.seq, p.seq, 1}};
-  const Gradients run = g.d_o.data ? g : Gradients{};
-  const auto of = [&](const Output& v) { return Candidate{view_as<const void>(v), p.dtype}; };
-  return check_outputs(p, g, {{of(p.o), lse, of(run.dq), of(run.dk), of(run.dv)}}, effort);
-}
-
-Check check_outputs(const Softmax& p, const SoftmaxGradients& g, double effort) {
-  const Input y = view_as<const void>(p.y), dx = g.dy.data ? view_as<const void>(g.dx) : Input{};
-  return check_outputs(p, g, {{{y, p.dtype}, {dx, p.dtype}}}, effort);
-}
-
 // Each thread holds the scores of one row or one key.
 double check_bytes(const Attention& p) {
   const double threads = std::thread::hardware_concurrency();

@@ -52,10 +52,6 @@ Check check_outputs(const Attention& p, const Gradients& g, std::span<const Cand
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
                     std::span<const Candidate> candidates, double effort = default_effort);
 
-// These judge the outputs that `p` and `g` point to.
-Check check_outputs(const Attention& p, const Gradients& g, double effort = default_effort);
-Check check_outputs(const Softmax& p, const SoftmaxGradients& g, double effort = default_effort);
-
 // At least what the check will allocate. It grows with seq + seq_k, never with their product.
 double check_bytes(const Attention& p);
 double check_bytes(const Softmax& p);

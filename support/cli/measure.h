@@ -106,8 +106,10 @@ Result measure(auto& w, const Plan& plan, std::optional<int> runs, double effort
   Result result = {.plan = plan, .bytes = w.memory.bytes() + double(plan.workspace_bytes)};
   count_work(w.p, result);
   show_progress("running " + name_of(plan.backend));
-  for (const Slot& slot : w.slots()) {  // so that a back end cannot pass on another's results
+  std::vector<Candidate> outputs;
+  for (const Slot& slot : w.slots()) {  // NaN, so that a back end cannot pass on another's results
     if (slot.is_output() && slot.tensor.view.data) slot.tensor.fill_normal(0, 0, NAN);
+    if (slot.is_output()) outputs.push_back({slot.tensor.input(), slot.tensor.dtype});
   }
   const Staged s(w, plan);
   const auto run = [&](Measurement* pass, void* stream) {
@@ -123,7 +125,7 @@ Result measure(auto& w, const Plan& plan, std::optional<int> runs, double effort
   if (s.launch.on_gpu) w.memory.download();
 
   show_progress("checking against float64");
-  result.check = check_outputs(w.p, w.g, effort);
+  result.check = check_outputs(w.p, w.g, outputs, effort);
   if (runs == 0) return result;
 
   show_progress("timing " + name_of(plan.backend));
@@ -140,15 +142,11 @@ Result measure(auto& w, const Plan& plan, std::optional<int> runs, double effort
 }
 
 // Checks someone else's results, and runs no back end.
-Result judge(const auto& w, std::span<const Candidate> c) {
+Result judge(const auto& w, std::span<const Candidate> candidates) {
   show_progress("checking against float64");
   Result result = {.bytes = w.memory.bytes()};
   count_work(w.p, result);
-  if constexpr (is_attention<decltype(w.p)>) {
-    result.check = check_outputs(w.p, w.g, AttentionCandidates{c[0], c[1], c[2], c[3], c[4]});
-  } else {
-    result.check = check_outputs(w.p, w.g, SoftmaxCandidates{c[0], c[1]});
-  }
+  result.check = check_outputs(w.p, w.g, candidates);
   return result;
 }
 

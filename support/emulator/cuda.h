@@ -3,7 +3,6 @@
 #pragma once
 #include <bit>
 #include <cstring>
-#include <type_traits>
 
 #include "support/emulator/machine.h"
 
@@ -93,19 +92,6 @@ inline bool __any_sync(unsigned mask, bool vote, Site site = {}) {
 
 inline bool __all_sync(unsigned mask, bool vote, Site site = {}) {
   return __ballot_sync(mask, !vote, site) == 0;
-}
-
-// Returns the old value. Blocks on other CPU threads may be adding at the same time.
-template <class T>
-SELF_REPORTING T atomicAdd(T* address, std::type_identity_t<T> value, Site site = {}) {
-  record(Access::atomic, address, sizeof(T), site);
-  T old;
-#pragma omp atomic capture
-  {
-    old = *address;
-    *address += value;
-  }
-  return old;
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
