@@ -98,7 +98,7 @@ std::vector<AsyncCopy>& copies_in_flight();  // the calling thread's
 // A fiber is a function with its own stack, which runs until it hands the processor to another.
 struct Fiber {
   void (*resume)();
-  void *stack, *frame;
+  void **stack, **frame;
 };
 Fiber make_fiber(void (*entry)(), char* end_of_stack);  // `entry` must never return
 extern void (*const volatile switch_fiber)(Fiber* from, const Fiber* to);
