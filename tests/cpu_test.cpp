@@ -99,7 +99,7 @@ TEST_CASE("cpu: the tall tiles of a large problem") {
   expect_right(cases, Backend::cpu);
 }
 
-TEST_CASE("cpu: few rows in fp32, which are read in place where the layout allows") {
+TEST_CASE("cpu: few rows over many keys in fp32, in any layout") {
   using enum Storage;
   std::vector<Case> cases;
   for (const Storage storage : {bshd, bhsd, gaps, bhds, odd, shuffled}) {

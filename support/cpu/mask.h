@@ -107,7 +107,7 @@ struct TileMask {
   static TileMask summarise(const Attention& p, Call& call) {
     const int n = key_tiles(p).per_head();
     TileMask mask = {p, call.take<Summaries>(key_tiles(p).count()), nullptr, row_tiles(p)};
-    parallel_for(key_tiles(p).count(), call, [&](int64_t tile) {
+    parallel_for<32>(key_tiles(p).count(), call, [&](int64_t tile) {
       const KeySummary own = summary_of(p, key_tiles(p)[tile]);
       mask.summaries[tile] = {own, own, own};
     });

@@ -69,10 +69,11 @@ INLINE void multiply_strip(const Matmul& matmul, int i, int j) {
 }
 
 // C from column j on: wide strips while they fit, then narrower ones. Six rows of two vectors
-// suit a processor with 16 vector registers, and four rows of four, one with 32.
+// suit a processor with 16 vector registers, and four rows of four, one with 32. A strip of one
+// vector needs eight rows, or each multiply-add would wait for the last one into the same sum.
 template <class Vector, int width>
 INLINE void multiply_strips(const Matmul& matmul, int j) {
-  constexpr int height = width == 4 ? 4 : 6, step = width * lanes<Vector>;
+  constexpr int height = width == 1 ? 8 : 8 - width, step = width * lanes<Vector>;
   for (; j + step - lanes<Vector> < matmul.C.columns; j += step) {
     multiply_strip<Vector, height, width>(matmul, 0, j);
   }

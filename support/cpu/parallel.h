@@ -6,10 +6,11 @@ namespace flash::cpu {
 
 // Runs body(0) ... body(tasks - 1) in any order, and returns when all are done. Like the GPU's
 // `launch`, it does nothing while the call is planning, or once it has failed.
-template <class Body>
+// Tasks that take less time than handing them out should be handed out `chunk` at a time.
+template <int chunk = 1, class Body>
 void parallel_for(int64_t tasks, const Call& call, Body body) {
   if (!call.running()) return;
-#pragma omp parallel for schedule(dynamic) if (tasks > 1)
+#pragma omp parallel for schedule(dynamic, chunk) if (tasks > chunk)
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 

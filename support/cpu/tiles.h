@@ -103,14 +103,6 @@ inline void scale_row(const FloatView& matrix, int i, float factor) {
   for (int j = 0; j < matrix.columns; ++j) row[j] *= factor;
 }
 
-// Whether a tensor's rows are already what a FloatView needs, and if so the view of some of them.
-inline bool usable_in_place(const Attention& p, const auto& tensor) {
-  return p.dtype == Dtype::fp32 && tensor.column == 1 && p.dim == padded(p.dim);
-}
-inline FloatView in_place(const Attention& p, const Output& tensor, Span s) {
-  return {address<float>(tensor, s.batch, s.head, s.begin), s.count, p.dim, tensor.row, 1};
-}
-
 enum class Stored { by_rows, by_columns };
 
 // An odd number of 64-byte cache lines. With a power of two, the elements of a column would fall in
@@ -128,16 +120,9 @@ class TileBuffer : public FloatView {
     if (order == Stored::by_rows) row_stride = line_stride(width);
     if (order == Stored::by_columns) column_stride = line_stride(height);
   }
-  // The rows `span` of a tensor, for reading only.
   TileBuffer(const Attention& p, const Input& tensor, Span span, Stored order = Stored::by_rows)
       : TileBuffer(span.count, p.dim, order) {
-    // A copy pays only if many rows will use it, or if it gathers rows that lie far apart.
-    const bool pays = p.seq > 16 || std::abs(tensor.row) > max_dim;
-    if (pays || order == Stored::by_columns || !usable_in_place(p, tensor)) {
-      load(*this, tensor, p.dtype, span);
-    } else {
-      FloatView::operator=(in_place(p, view_as<void>(tensor), span));
-    }
+    load(*this, tensor, p.dtype, span);
   }
   TileBuffer(const TileBuffer&) = delete;
   TileBuffer& operator=(const TileBuffer&) = delete;
@@ -166,7 +151,7 @@ struct GradientSum {
 
   static GradientSum zeros(const Attention& p, const Output& gradient, Tiling tiles, Call& call) {
     GradientSum sum = {p, gradient, gradient, tiles};
-    if (!usable_in_place(p, gradient)) {
+    if (p.dtype != Dtype::fp32 || gradient.column != 1 || p.dim != padded(p.dim)) {
       const int64_t row = padded(p.dim), head = row * tiles.length, batch = head * tiles.heads;
       sum.floats = {call.take<float>(batch * tiles.batch), batch, head, row, 1};
     }
@@ -174,7 +159,9 @@ struct GradientSum {
     return sum;
   }
 
-  FloatView operator[](Span span) const { return in_place(p, floats, span); }
+  FloatView operator[](Span s) const {
+    return {address<float>(floats, s.batch, s.head, s.begin), s.count, p.dim, floats.row, 1};
+  }
 
   void write_back(Call& call) const {
     if (floats.data == gradient.data) return;
