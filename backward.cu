@@ -250,8 +250,7 @@ template <class T, int D, int Br>
 void run_key_gradients(const Attention& attention, const Backward& g, Call& call) {
   const Problem p = launch_tiles<KeyShared<T, D, Br>>(key_gradients<T, D, Br>, {Loop::over_rows},
                                                       attention, call, g);
-  merge_parts(p, Result::dK, g.dk, call);
-  merge_parts(p, Result::dV, g.dv, call);
+  merge_parts(p, call, g.dk, g.dv);
 }
 
 }  // namespace
@@ -259,8 +258,7 @@ void run_key_gradients(const Attention& attention, const Backward& g, Call& call
 void backward(const Attention& attention, const Gradients& gradients, Call& call) {
   with_tile_type(attention, [&]<class T, int D>() {
     const Attention p = with_inputs_in_chunks<T>(attention, call);
-    const Input o = {p.o.data, p.o.batch, p.o.head, p.o.row, p.o.column};
-    Backward g = {gradients, in_chunks<T>(o, p, p.heads, p.seq, call),
+    Backward g = {gradients, in_chunks<T>(view_as<const void>(p.o), p, p.heads, p.seq, call),
                   call.take<TwoRows>(size_t(p.batch) * p.heads * ceil_div(p.seq, 2))};
     g.d_o = in_chunks<T>(g.d_o, p, p.heads, p.seq, call);
     Tiling whole_rows = {Loop::over_keys};

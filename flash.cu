@@ -101,7 +101,7 @@ template <class T, int D, int Bc>
 void run(const Attention& attention, Call& call) {
   const Problem p =
       launch_tiles<ForwardShared<T, D, Bc>>(attend<T, D, Bc>, {Loop::over_keys}, attention, call);
-  merge_parts(p, Result::O, p.o, call);
+  merge_parts(p, call, p.o);
 }
 
 }  // namespace

@@ -12,23 +12,11 @@
 // too much for short sequences and large heads. In those cases, for `deterministic` and for dense
 // masks, query_gradients.cu makes dQ first, and this kernel runs without its fourth warpgroup.
 #include "hopper/host.cuh"
-#include "hopper/stats.cuh"
-#include "hopper/sums.cuh"
-#include "support/gpu/mask.cuh"
+#include "hopper/key_block.cuh"
 #include "support/gpu/split.cuh"
 
 namespace flash::gpu::hopper {
 namespace {
-
-template <int D>
-struct Arguments {
-  CUtensorMap q, k, v, d_o;
-  Destination dq, dk, dv;
-  Problem p;
-  Gradients g;
-  Statistics stats;
-  RollingSums<D> sums;
-};
 
 // One statistic for each of a lane's columns. The first few are read at once, so that they arrive
 // while a matmul is still running. There are no registers for the rest.
@@ -43,252 +31,181 @@ struct ColumnStats {
   DEVICE float operator[](int c) const { return c < few ? early[c] : first[column_offset(c)]; }
 };
 
-// A block's shared memory, and what its warps do.
-template <class T, int D, bool fused>
-struct Backward {
-  static constexpr int consumers = 2, threads = (1 + consumers + fused) * warpgroup_size;
-  // Each consumer keeps the dK and dV of 64 keys in registers. Above head size 128 those do not
-  // both fit, so the two share 64 keys: one makes S and dV, and hands P to the other for the rest.
-  static constexpr bool wide = D > 128;
-  static constexpr int Br = D <= 64 ? 128 : 64, Bc = wide ? 64 : 128;
-  static constexpr int stages = D == 192 ? 3 : 2, kv_stages = fused || wide ? 1 : 2;
-  static constexpr int dq_columns = D == 128 ? 64 : D;  // dQ is made 64 rows of these at a time
+// One consumer warpgroup.
+template <class T, int D, Variant variant>
+struct KeyGradients {
+  using Block = KeyBlock<T, D, variant>;
+  static constexpr int Br = Block::Br, Bc = Block::Bc, stages = Block::stages;
+  static constexpr bool fused = Block::fused, wide = Block::wide;
 
-  struct Nothing {};
-  template <bool needed, class Buffer>
-  using Optional = std::conditional_t<needed, Buffer, Nothing>;
+  Block& block;
+  const KeyArguments<D>& a;
+  int me;
+  int key = wide ? 0 : me * warpgroup_rows;  // its first, in the tile
+  // The shuffle changes nothing, but without it ptxas would work this out afresh at every step.
+  int first_stat = __shfl_xor_sync(all_lanes, column_of(0), 4) & 6;
+  PingPong<2> exp_unit{me};  // while one has it, the other keeps the tensor cores busy
+  unsigned n = 0, t = 0;     // the block's work tiles so far, and its steps
 
-  PanelTile<T, Bc, D> K[kv_stages], V[kv_stages];
-  PanelTile<T, Br, D> Q[stages], dO[stages];
-  Staging<T, D, 4 * consumers> staging;
-  Optional<fused, PanelTile<T, Bc, Br>> dS[2];  // transposed
-  Optional<fused, SumStaging<dq_columns>> dq_staging;
-  Optional<wide, uint4[Br / 16][warpgroup_size]> handed_P[2];
-  alignas(16) float lse2[stages][Br], delta[stages][Br];
-  Ring<kv_stages> kv_ring;  // used once for each work tile, which `n` counts
-  Ring<stages> q_ring;      // these two once for each step, which `t` counts
-  Ring<2> handed;           // of dS on its way to the dQ warpgroup, or else of handed_P
-  Schedule schedule;
+  DEVICE auto K() const { return block.K[n % Block::kv_stages].from(key); }
+  DEVICE auto V() const { return block.V[n % Block::kv_stages].from(key); }
+  DEVICE auto Q() const { return block.Q[t % stages].from(); }
+  DEVICE auto dO() const { return block.dO[t % stages].from(); }
+  DEVICE int warp_key() const { return key + 16 * (warp() % 4); }
 
-  DEVICE static int sum_head(const Arguments<D>& a, const WorkTile& work) {
-    return (work.batch * a.p.heads + work.head) / a.sums.group;
-  }
-
-  DEVICE Head head_of(unsigned n, unsigned t) const {
-    const WorkTile& work = schedule.work(n);
-    return {work.batch, work.head + schedule.head(t), work.kv_head, work.table};
-  }
-
-  // ---- The producer
-
-  DEVICE void load_rows(const Arguments<D>& a, const Head& h, int row, unsigned t) {
-    const Coordinates from = query_origin(a.p, h) + row;
-    const int64_t first_stat = a.stats.index(a.p, h.batch, h.head, row);
-    q_ring.wait_empty(t);
-    if (!elected()) return;
-    q_ring.full(t).arrive_expecting(2 * sizeof Q[0] + 2 * sizeof lse2[0]);
-    Q[t % stages].load(a.q, from, q_ring.full(t));
-    dO[t % stages].load(a.d_o, from, q_ring.full(t));
-    load_floats(lse2[t % stages], a.stats.lse2 + first_stat, q_ring.full(t));
-    load_floats(delta[t % stages], a.stats.delta + first_stat, q_ring.full(t));
-  }
-
-  DEVICE void load_keys(const Arguments<D>& a, const WorkTile& work, unsigned n) {
-    if (fused) a.sums.wait_for_slot(sum_head(a, work));  // the work must not start without one
-    const Coordinates from = key_origin(a.p, work) + work.tile * Bc;
-    kv_ring.wait_empty(n);
-    if (!elected()) return;
-    kv_ring.full(n).arrive_expecting(2 * sizeof K[0]);
-    K[n % kv_stages].load(a.k, from, kv_ring.full(n));
-    V[n % kv_stages].load(a.v, from, kv_ring.full(n));
-  }
-
-  // With one buffer, K and V can only come as far as L2 while the work tile before finishes.
-  DEVICE void prefetch_keys(const Arguments<D>& a, const WorkTile& work) {
-    const Coordinates from = key_origin(a.p, work) + work.tile * Bc;
-    if (!elected()) return;
-    K[0].prefetch(a.k, from);
-    V[0].prefetch(a.v, from);
-  }
-
-  DEVICE void produce(const Arguments<D>& a) {
-    unsigned t = 0;
-    PackedStep packed = schedule.wait_for_step(0);
-    for (unsigned n = 0; packed; n++) {
-      const WorkTile& work = schedule.work(n);
-      if (kv_stages > 1) load_keys(a, work, n);
-      if (kv_stages == 1) prefetch_keys(a, work);
-      for (bool first = true, last = false; !last; first = false) {
-        load_rows(a, head_of(n, t), packed.step().tile * Br, t);
-        if (first && kv_stages == 1) load_keys(a, work, n);
-        last = packed.last();
-        packed = schedule.wait_for_step(++t);
-      }
+  DEVICE void do_work_tile()
+    requires(!wide)
+  {
+    Accumulator<D> dK = {}, dV = {};
+    for (bool last = false; !last; t++) {
+      block.q_ring.wait_full(t);
+      const Rounded<T, Br> P = recompute_P();  // from Sᵀ = K Qᵀ
+      Accumulator<Br> dP;
+      start_multiply_transposed<D>(dP, V(), dO());  // dPᵀ = V dOᵀ
+      start_multiply_add<Br>(dV, P, dO());          // dV += Pᵀ dO
+      const Rounded<T, Br> dS = differentiate<1>(P, dP);
+      if constexpr (fused) hand_over(dS);
+      start_multiply_add<Br>(dK, dS, Q());  // dK += dSᵀ Q
+      last = block.schedule.step(t).last();
+      wait_for<0>(dK);
+      pin(dV.x);
+      block.q_ring.release(t);
     }
-    q_ring.wait_empty(t);
-    if (elected()) q_ring.full(t).arrive();
+    block.kv_ring.release(n);
+    write(dV, Result::dV);
+    write(dK, Result::dK);
   }
 
-  // ---- The consumers
-
-  struct Consumer {
-    int key;                       // its first, in the tile
-    int first_stat;                // this lane's
-    PingPong<consumers> exp_unit;  // while one has it, the other keeps the tensor cores busy
-    unsigned n = 0, t = 0;
-
-    DEVICE int warp_key() const { return key + 16 * (warp() % 4); }
-  };
+  // With a wide head, consumer 0 makes P and dV, and consumer 1 makes dS and dK.
+  DEVICE void do_work_tile()
+    requires wide
+  {
+    Accumulator<D> dV_or_dK = {};
+    for (bool last = false; !last; t++) {
+      block.q_ring.wait_full(t);
+      Rounded<T, Br> P_or_dS;
+      if (me == 0) {
+        P_or_dS = recompute_P();
+        hand_over(P_or_dS);
+      } else {
+        Accumulator<Br> dP;
+        start_multiply_transposed<D>(dP, V(), dO());
+        block.handed_ring.wait_full(t);
+        P_or_dS = differentiate<0>(block.handed[t % 2].get(warp_key()), dP);
+      }
+      start_multiply_add<Br>(dV_or_dK, P_or_dS, me == 0 ? dO() : Q());
+      last = block.schedule.step(t).last();
+      wait_for<0>(dV_or_dK);
+      block.q_ring.release(t);
+      if (me == 1) block.handed_ring.release(t);
+    }
+    block.kv_ring.release(n);
+    write(dV_or_dK, me == 0 ? Result::dV : Result::dK);
+  }
 
   // Pᵀ = exp(Sᵀ - lse). It is rounded at once, as there are no registers for both S and dP.
-  DEVICE Rounded<T, Br> recompute_P(const Consumer& my, const Problem& p) {
+  DEVICE Rounded<T, Br> recompute_P() {
     Accumulator<Br> S;
-    start_multiply_transposed<D>(S, K[my.n % kv_stages].from(my.key), Q[my.t % stages].from());
-    const Step step = schedule.step(my.t).step();
-    const ColumnStats lse(lse2[my.t % stages] + my.first_stat);
+    start_multiply_transposed<D>(S, K(), Q());
+    const Step step = block.schedule.step(t).step();
+    const ColumnStats lse(block.lse2[t % stages] + first_stat);
     wait_for<0>(S);
     if (step.partial) {
-      const int key = schedule.work(my.n).tile * Bc + my.warp_key();
-      apply_mask_transposed<T, fused ? Masks::no_dense : Masks::all>(S, p, head_of(my.n, my.t),
-                                                                     step, step.tile * Br, key);
+      const int first_key = block.schedule.work(n).tile * Bc + warp_key();
+      block.staging.template mask<true>(S, a.p, block.head_of(n, t), step, step.tile * Br,
+                                        first_key);
     }
-    if (!wide) my.exp_unit.wait_turn();
+    if (!wide) exp_unit.wait_turn();
     for_each(S, [&](int r, int c) {
-      S(r, c) = fast_exp2(fmaf(S(r, c), p.softmax_scale * log2_e, -lse[c]));
+      S(r, c) = fast_exp2(fmaf(S(r, c), a.p.softmax_scale * log2_e, -lse[c]));
     });
     Rounded<T, Br> P(S);
     P.pin();
-    handed.wait_empty(fused || wide ? my.t : 0);  // here, it stops ptxas from starting dP early
-    if (!wide) my.exp_unit.end_turn();
+    // A wait at this point also stops ptxas from starting dP early.
+    block.handed_ring.wait_empty(fused || wide ? t : 0);
+    if (!wide) exp_unit.end_turn();
     return P;
-  }
-
-  DEVICE void start_dP(Accumulator<Br>& dP, const Consumer& my) {
-    start_multiply_transposed<D>(dP, V[my.n % kv_stages].from(my.key), dO[my.t % stages].from());
   }
 
   // dSᵀ = Pᵀ ∘ (dPᵀ - δ), once dP is ready. `younger` matmuls were started after it.
   template <int younger>
-  DEVICE Rounded<T, Br> differentiate(const Consumer& my, const Rounded<T, Br>& P,
-                                      Accumulator<Br>& dP) {
-    const ColumnStats deltas(delta[my.t % stages] + my.first_stat);
+  DEVICE Rounded<T, Br> differentiate(const Rounded<T, Br>& P, Accumulator<Br>& dP) {
+    const ColumnStats delta(block.delta[t % stages] + first_stat);
     wait_for<younger>(dP);
-    for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - deltas[c]); });
+    for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - delta[c]); });
     return Rounded<T, Br>(dP);
   }
 
-  // Starts all of one step: a tile of rows passes one consumer's keys.
-  DEVICE void start_step(const Consumer& my, const Problem& p, Accumulator<D>& dK,
-                         Accumulator<D>& dV) {
-    const Rounded<T, Br> P = recompute_P(my, p);  // from Sᵀ = K Qᵀ
-    Accumulator<Br> dP;
-    start_dP(dP, my);                                         // dPᵀ = V dOᵀ
-    start_multiply_add<Br>(dV, P, dO[my.t % stages].from());  // dV += Pᵀ dO
-    const Rounded<T, Br> my_dS = differentiate<1>(my, P, dP);
-    if constexpr (fused) {
-      dS[my.t % 2].put(my_dS, my.warp_key(), 0);
-      handed.publish(my.t);
-    }
-    start_multiply_add<Br>(dK, my_dS, Q[my.t % stages].from());  // dK += dSᵀ Q
+  DEVICE void hand_over(const Rounded<T, Br>& X) {
+    block.handed[t % 2].put(X, warp_key());
+    block.handed_ring.publish(t);
   }
 
-  // The same for a wide head. Consumer 0's `sum` is dV, and consumer 1's is dK.
-  DEVICE void start_wide_step(const Consumer& my, const Problem& p, Accumulator<D>& sum, int me) {
-    auto& buffer = handed_P[my.t % 2];
-    const int thread = int(threadIdx.x) % warpgroup_size;
-    Rounded<T, Br> X;  // P or dS
-    auto* fours = reinterpret_cast<uint4*>(X.pairs);
-    if (me == 0) {
-      X = recompute_P(my, p);
-      UNROLL for (int i = 0; i < Br / 16; i++) buffer[i][thread] = fours[i];
-      handed.publish(my.t);
-    } else {
-      Accumulator<Br> dP;
-      start_dP(dP, my);
-      handed.wait_full(my.t);
-      UNROLL for (int i = 0; i < Br / 16; i++) fours[i] = buffer[i][thread];
-      X = differentiate<0>(my, X, dP);
-    }
-    start_multiply_add<Br>(sum, X, (me == 0 ? dO : Q)[my.t % stages].from());
-  }
-
-  DEVICE void write(Accumulator<D>& sum, Result which, const Consumer& my, const Arguments<D>& a) {
-    const WorkTile& work = schedule.work(my.n);
-    const int key = work.tile * Bc + my.warp_key();
+  DEVICE void write(Accumulator<D>& sum, Result which) {
+    const WorkTile& work = block.schedule.work(n);
+    const int first = work.tile * Bc + warp_key();
     if (which == Result::dK) sum *= a.p.scale;
     const auto add = [](float2* to, float2 pair) { atomicAdd(to, pair); };
-    if (a.p.parts > 1 && fused) return write_part(a.p, work, which, key, sum, add);
-    if (a.p.parts > 1) return store_part(a.p, work, which, key, sum);
-    staging.write(sum, which == Result::dK ? a.dk : a.dv, {work.batch, work.kv_head, key});
+    if (a.p.parts > 1 && fused) return write_part(a.p, work, which, first, sum, add);
+    if (a.p.parts > 1) return store_part(a.p, work, which, first, sum);
+    block.staging.write(sum, which == Result::dK ? a.dk : a.dv, {work.batch, work.kv_head, first});
   }
 
-  DEVICE void consume(const Arguments<D>& a, int me) {
-    // The shuffle changes nothing, but without it ptxas would work this out afresh at every step.
-    const int first_stat = __shfl_xor_sync(all_lanes, column_of(0), 4) & 6;
-    Consumer my = {wide ? 0 : me * warpgroup_rows, first_stat, PingPong<consumers>(me)};
-    for (;; my.n++) {
-      q_ring.wait_full(my.t);
-      if (!schedule.step(my.t)) break;
-      Accumulator<D> dK = {},
-                     dV = {};  // with a wide head, each consumer uses only `dK`, for its own sum
-      kv_ring.wait_full(my.n);
-      for (bool last = false; !last; my.t++) {
-        q_ring.wait_full(my.t);
-        if constexpr (wide) start_wide_step(my, a.p, dK, me);
-        if constexpr (!wide) start_step(my, a.p, dK, dV);
-        last = schedule.step(my.t).last();
-        wait_for<0>(dK);
-        if (!wide) pin(dV.x);
-        q_ring.release(my.t);
-        if (wide && me == 1) handed.release(my.t);
-      }
-      kv_ring.release(my.n);
-      if (!wide) write(dV, Result::dV, my, a);
-      write(dK, wide && me == 0 ? Result::dV : Result::dK, my, a);
+  DEVICE void run() {
+    for (;; n++) {
+      block.q_ring.wait_full(t);
+      if (!block.schedule.step(t)) break;
+      block.kv_ring.wait_full(n);
+      do_work_tile();
     }
     if (!fused) return;
-    handed.wait_empty(my.t);
-    handed.publish(my.t);  // wakes the dQ warpgroup, to read that the work is over
-  }
-
-  // ---- The dQ warpgroup
-
-  DEVICE void add_up_dQ(const Arguments<D>& a) {
-    constexpr int across = D / dq_columns, pieces = Br / warpgroup_rows * across;
-    int slot = -1;  // of the work tile's first query head
-    for (unsigned t = 0, n = 0;; t++) {
-      handed.wait_full(t);
-      const PackedStep packed = schedule.step(t);
-      if (!packed) break;
-      if (slot < 0) slot = a.sums.first_slot(sum_head(a, schedule.work(n)));
-      ROLLED for (int i = 0; i < pieces; i++) {
-        const int row = i / across * warpgroup_rows, column = i % across * dq_columns;
-        Accumulator<dq_columns> dQ;
-        start_transposed_multiply<Bc>(dQ, dS[t % 2].from(0, row), K[n % kv_stages].from(0, column));
-        wait_for<0>(dQ);  // dQ = dS K
-        if (i + 1 == pieces) handed.release(t);
-        if (i + 1 == pieces && packed.last()) kv_ring.release(n);
-        const int band = (packed.step().tile * Br + row) / 16 + warp() % 4;
-        dq_staging.add(a.sums.at(slot + schedule.head(t), band, column), dQ, t * pieces + i);
-      }
-      if (!packed.last()) continue;
-      a.sums.added(sum_head(a, schedule.work(n++)));
-      slot = -1;
-    }
+    block.handed_ring.wait_empty(t);
+    block.handed_ring.publish(t);  // wakes the dQ warpgroup, to read that the work is over
   }
 };
 
-template <class T, int D, bool fused>
-__global__ __launch_bounds__((Backward<T, D, fused>::threads),
-                             1) void backward_kernel(const __grid_constant__ Arguments<D> a) {
-  using Block = Backward<T, D, fused>;
+// The dQ warpgroup, which is handed each dSᵀ.
+template <class Block, int D>
+DEVICE void add_up_dQ(Block& block, const KeyArguments<D>& a) {
+  constexpr int columns = Block::dq_columns, across = D / columns;
+  constexpr int pieces = Block::Br / warpgroup_rows * across;
+  const Schedule& schedule = block.schedule;
+  int slot = -1;  // of the work tile's first query head
+  for (unsigned t = 0, n = 0;; t++) {
+    block.handed_ring.wait_full(t);
+    const PackedStep packed = schedule.step(t);
+    if (!packed) break;
+    if (slot < 0) slot = a.sums.first_slot(block.sum_head(a, schedule.work(n)));
+    ROLLED for (int i = 0; i < pieces; i++) {
+      const int row = i / across * warpgroup_rows, column = i % across * columns;
+      Accumulator<columns> dQ;
+      start_transposed_multiply<Block::Bc>(
+          dQ, block.handed[t % 2].from(0, row),
+          block.K[n % Block::kv_stages].from(0, column));  // dQ = dS K
+      wait_for<0>(dQ);
+      if (i + 1 == pieces) block.handed_ring.release(t);
+      if (i + 1 == pieces && packed.last()) block.kv_ring.release(n);
+      const int band = (packed.step().tile * Block::Br + row) / 16 + warp() % 4;
+      block.dq_staging.add(a.sums.at(slot + schedule.head(t), band, column), dQ, t * pieces + i);
+    }
+    if (!packed.last()) continue;
+    a.sums.added(block.sum_head(a, schedule.work(n++)));
+    slot = -1;
+  }
+}
+
+template <class T, int D, Variant variant>
+__global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
+                             1) void backward_kernel(const __grid_constant__ KeyArguments<D> a) {
+  using Block = KeyBlock<T, D, variant>;
+  constexpr bool fused = Block::fused;
   static_assert(sizeof(Block) <= 227 << 10);
   Block& block = shared_memory<Block>();
   if (threadIdx.x == 0) {
     block.kv_ring.init(Block::consumers + fused);  // the dQ warpgroup reads K too
     block.schedule.ring.init(1);
     block.q_ring.init(Block::consumers);
-    block.handed.init(1, fused ? 4 * Block::consumers : 4);
+    block.handed_ring.init(1, fused ? 4 * Block::consumers : 4);
     publish_shared_stores();
   }
   __syncthreads();
@@ -305,26 +222,25 @@ __global__ __launch_bounds__((Backward<T, D, fused>::threads),
     if constexpr (fused) a.sums.template convert<T, 32>(a.p, a.dq);
   } else if (role <= Block::consumers) {
     raise_registers<consumer_registers>();
-    block.consume(a, role - 1);
+    KeyGradients<T, D, variant>{block, a, role - 1}.run();
     if constexpr (fused) a.sums.template convert<T, D>(a.p, a.dq);
     wait_until_sent();
   } else if constexpr (fused) {
     lower_registers<dq_registers>();
-    block.add_up_dQ(a);
+    add_up_dQ(block, a);
   }
 }
 
 // Before the fused form, each warp takes 16 rows: it finds their statistics and zeroes their sums.
 constexpr int prepare_warps = 4;
 template <class T, int D>
-__global__ void prepare(const __grid_constant__ Arguments<D> a) {
+__global__ void prepare(const __grid_constant__ KeyArguments<D> a) {
   const RollingSums<D>& sums = a.sums;
   const int band = int(blockIdx.x) * prepare_warps + warp(), head = band / sums.bands;
   if (band < sums.counters_needed()) sums.counters[band] = 0;
   if (head < sums.window * sums.group) clear_band<D>(sums.at(0, band));
-  RowStats mine[2];
-  a.stats.template write<T, D>(mine, a.p, a.g,
-                               {head / a.p.heads, head % a.p.heads, band % sums.bands * 16});
+  const Coordinates rows = {head / a.p.heads, head % a.p.heads, band % sums.bands * 16};
+  a.stats.template find<T, D>(a.p, a.g, rows);
 }
 
 template <int D>
@@ -334,16 +250,19 @@ RollingSums<D> take_sums(const Problem& p, bool fused, Call& call) {
                          .bands = p.row_tiles * p.Br / 16,
                          .additions = p.strips * (warpgroup_size / warp_size)};
   // Room for the heads that are being added to, and for twice as many that are being converted.
+  // Under a mask, one long work tile can hold its head back, so there is room for more.
   const int in_progress = ceil_div(sm_count(call), p.strips) + 1;
-  sums.window = std::min(std::max(3 * in_progress, p.mixed_heads + in_progress), sums.heads);
+  const int wanted = (p.tables.count() ? 5 : 3) * in_progress;
+  sums.window = std::min(std::max(wanted, p.mixed_heads + in_progress), sums.heads);
   if (fused) sums.data = call.take<float>(size_t(sums.window) * sums.group * sums.bands * 16 * D);
   sums.counters = call.take<int>(fused ? sums.counters_needed() : 1);
   return sums;
 }
 
-template <class T, int D, bool fused>
+template <class T, int D, Variant variant>
 void run(const Attention& attention, const Gradients& g, Call& call) {
-  using Block = Backward<T, D, fused>;
+  using Block = KeyBlock<T, D, variant>;
+  constexpr bool fused = Block::fused;
   const int sms = sm_count(call), rows = ceil_div(attention.seq, 128) * 128;
   const Tiling tiling = {Loop::over_rows, Block::Br, Block::Bc, sms,
                          fused ? int{sizeof(float)} : 0};
@@ -352,7 +271,7 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
   if (heads * rows / 16 > max_length) {
     call.fail(Status::bad_input, "over 2^34 rows: split the batch");
   }
-  const Arguments<D> a = {
+  const KeyArguments<D> a = {
       .q = tensor_map(p.q, like_q(p), Block::Br, call),
       .k = tensor_map(p.k, like_k(p), Block::Bc, call),
       .v = tensor_map(p.v, like_k(p), Block::Bc, call),
@@ -365,15 +284,14 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
       .stats = {call.take<float>(heads * rows), call.take<float>(heads * rows), rows},
       .sums = take_sums<D>(p, fused, call)};
   if constexpr (fused) {
-    for (float* sum : p.part_sums) zero(sum, int64_t{p.batch} * p.kv_heads * p.seq_k * p.dim, call);
+    zero(p.part_sums, PartsShape(p).all_rows(p.batch) * p.dim, call);
     launch(prepare<T, D>, {heads * a.sums.bands / prepare_warps, prepare_warps * warp_size}, call,
            a);
   } else {
     query_gradients(p, {g, a.stats, a.sums.counters}, call);
   }
-  launch(backward_kernel<T, D, fused>, {sms, Block::threads, sizeof(Block)}, call, a);
-  merge_parts(p, Result::dK, g.dk, call);
-  merge_parts(p, Result::dV, g.dv, call);
+  launch(backward_kernel<T, D, variant>, {sms, Block::threads, sizeof(Block)}, call, a);
+  merge_parts(p, call, g.dk, g.dv);
 }
 
 }  // namespace
@@ -387,12 +305,13 @@ void backward(const Attention& p, const Gradients& g, Call& call) {
   if (!call.status) return;
   constexpr int short_rows = 768;  // keys, up to which the sums cost more than two extra matmuls
   if (p.dim <= 128 && !g.deterministic && !has_dense_mask(p) && keys_per_row(p) > short_rows) {
-    with_type_and_size<32, 64, 80, 96, 128>(p,
-                                            [&]<class T, int D>() { run<T, D, true>(p, g, call); });
-  } else {
-    with_type_and_size<64, 128, 192, 256>(p,
-                                          [&]<class T, int D>() { run<T, D, false>(p, g, call); });
+    return with_type_and_size<32, 64, 80, 96, 128>(
+        p, [&]<class T, int D>() { run<T, D, Variant::fused>(p, g, call); });
   }
+  with_type_and_size<64, 128, 192, 256>(p, [&]<class T, int D>() {
+    if (has_dense_mask(p)) return run<T, D, Variant::dense>(p, g, call);
+    run<T, D, plain_or_dense<D>>(p, g, call);
+  });
 }
 
 }  // namespace flash::gpu::hopper

@@ -1,6 +1,6 @@
 // What both passes do on the host: refuse what TMA cannot take, and describe tensors to it.
 #pragma once
-#include "hopper/tile.cuh"
+#include "hopper/staging.cuh"
 
 namespace flash::gpu::hopper {
 
@@ -102,9 +102,9 @@ inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, C
 }
 
 inline Destination destination(const Output& view, Extent extent, Call& call) {
-  const Input same{view.data, view.batch, view.head, view.row, view.column};
   extent.packed = false;  // every token gets its result
-  return {tensor_map(same, extent, 16, call), view, extent.rows, extent.columns};
+  return {tensor_map(view_as<const void>(view), extent, 16, call), view, extent.rows,
+          extent.columns};
 }
 
 // How many keys an average row sees, as far as the host can tell.

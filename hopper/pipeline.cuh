@@ -6,6 +6,10 @@ namespace flash::gpu::hopper {
 
 inline constexpr int warpgroup_size = 4 * warp_size;
 
+// Code for a feature slows a kernel down even when it is not used, so each of these is compiled
+// apart. `alibi` is for the forward, and `fused` for a backward that makes dQ as well.
+enum class Variant { plain, dense, alibi, fused };
+
 // Changes nothing, but tells the compiler that all lanes agree, so it can use one scalar register.
 DEVICE int uniform(int x) { return __shfl_sync(all_lanes, x, 0); }
 DEVICE int warpgroup() { return uniform(int(threadIdx.x) / warpgroup_size); }
@@ -93,6 +97,13 @@ struct Ring {
   DEVICE Barrier& full(unsigned t) { return filled[t % N]; }
   DEVICE void wait_empty(unsigned t) { emptied[t % N].wait(~(t / N) & 1); }
   DEVICE void wait_full(unsigned t) { full(t).wait(t / N & 1); }
+  // For the producer: once the buffer is empty, one lane starts copies of `bytes` in all into it.
+  DEVICE void fill(unsigned t, int bytes, auto start_copies) {
+    wait_empty(t);
+    if (!elected()) return;
+    full(t).arrive_expecting(bytes);
+    start_copies(full(t));
+  }
   // For a buffer that warps fill with their own stores: each calls this when its part is written.
   DEVICE void publish(unsigned t) {
     publish_shared_stores();
@@ -110,16 +121,15 @@ DEVICE int take_next(int* counter) { return uniform(lane() == 0 ? atomicAdd(coun
 
 // A step of the main loop in one word, so that it costs its readers a single load.
 struct PackedStep {
-  enum : uint8_t { is_last = 1, partial = 2, dense = 4, only_bias = 8, tile_shift = 4 };
+  enum : uint8_t { is_last = 1, partial = 2, dense = 4, tile_shift = 3 };
   int bits;
 
   DEVICE static PackedStep of(Step step, bool last) {
-    return {step.tile << tile_shift | step.only_bias * only_bias | step.dense * dense |
-            step.partial * partial | last * is_last};
+    return {step.tile << tile_shift | step.dense * dense | step.partial * partial | last * is_last};
   }
   DEVICE explicit operator bool() const { return bits >= 0; }  // false once there is no more work
   DEVICE Step step() const {
-    return {bits >> tile_shift, bool(bits & partial), bool(bits & dense), bool(bits & only_bias)};
+    return {bits >> tile_shift, bool(bits & partial), bool(bits & dense)};
   }
   DEVICE bool last() const { return bits & is_last; }  // of its work tile
 };
@@ -137,17 +147,24 @@ struct Schedule {
   DEVICE PackedStep step(unsigned t) const { return {uniform(steps[t % length].bits)}; }
   DEVICE int head(unsigned t) const { return heads[t % length]; }
 
-  // For the producer. The others learn that a step is there when its tiles arrive.
-  DEVICE PackedStep wait_for_step(unsigned t) {
-    ring.wait_full(t);
-    __syncwarp();
-    ring.release(t);
-    return step(t);
+  // For the producer: calls load(n, t, step, whether it is n's first) for each step. Consumers
+  // learn of a step when a buffer of `tiles` is full, so an empty one wakes them at the end.
+  DEVICE void follow(auto& tiles, auto load) {
+    bool first = true;
+    for (unsigned n = 0, t = 0;; t++) {
+      ring.wait_full(t);
+      __syncwarp();
+      ring.release(t);
+      const PackedStep now = step(t);
+      if (!now) return tiles.fill(t, 0, [](Barrier&) {});
+      load(n, t, now.step(), first);
+      first = now.last();
+      n += first;
+    }
   }
 
   // `next_index` gives the number of the block's next work tile.
-  template <class NextIndex>
-  DEVICE void write(const Problem& p, NextIndex next_index) {
+  DEVICE void write(const Problem& p, auto next_index) {
     unsigned t = 0;
     for (int n = 0, index; (index = next_index(n)) < p.work_tiles; n++) {
       const WorkTile work = p.work_tile(index);

@@ -5,9 +5,9 @@
 namespace flash::gpu::hopper {
 namespace {
 
-template <class T, int D, int Bc>
+template <class T, int D, int Bc, Variant variant>
 struct QueryGradients {
-  using Block = RowBlock<T, D, 2, Bc, 2>;
+  using Block = RowBlock<T, D, 2, Bc, 2, variant>;
   Block& block;
   int me;
 
@@ -19,9 +19,8 @@ struct QueryGradients {
       block.k_ring.wait_full(t);
       if (!block.schedule.step(t)) return;
       const WorkTile& work = block.schedule.work(n);
-      const Coordinates rows = {work.batch, work.head, Block::first_row(work)};
-      RowStats stats[2];
-      a.backward.stats.template write<T, D>(stats, p, a.backward.g, rows);
+      const Coordinates rows = {work.batch, work.head, Block::first_row(p, work)};
+      const auto stats = a.backward.stats.find<T, D>(p, a.backward.g, rows);
       const auto& [Q, dO] = block.Q[me][n % Block::q_stages];
       block.q_ring[me].wait_full(n);
 
@@ -37,15 +36,15 @@ struct QueryGradients {
         const Step step = packed.step();
         last = packed.last();
         wait_for<1>(P);
-        if (step.partial) apply_mask<T>(P, p, work, step, rows.row, step.tile * Bc);
+        if (step.partial) block.staging.mask(P, p, work, step, rows.row, step.tile * Bc);
         for_each(P, [&](int r, int c) {
-          P(r, c) = fast_exp2(fmaf(P(r, c), p.softmax_scale * log2_e, -stats[r].lse2));
+          P(r, c) = fast_exp2(fmaf(P(r, c), p.softmax_scale * log2_e, -stats.lse2[r]));
         });
         pin(P.x);
         wait_for<0>(dS);
         block.v_ring.release(t);
         if (last) block.q_ring[me].release(n);
-        for_each(dS, [&](int r, int c) { dS(r, c) = P(r, c) * (dS(r, c) - stats[r].delta); });
+        for_each(dS, [&](int r, int c) { dS(r, c) = P(r, c) * (dS(r, c) - stats.delta[r]); });
         start_multiply_add<Bc>(dQ, Rounded<T, Bc>(dS), K.from());  // dQ += dS K
         wait_for<0>(dQ);
         block.k_ring.release(t);
@@ -61,7 +60,10 @@ struct QueryGradients {
 void query_gradients(const Attention& p, const GradientArguments& backward, Call& call) {
   with_type_and_size<64, 128, 192, 256>(p, [&]<class T, int D>() {
     constexpr int Bc = D <= 128 ? 128 : D == 192 ? 64 : 48;
-    launch_row_blocks<QueryGradients<T, D, Bc>>(p, backward.g.dq, call, backward);
+    using Dense = QueryGradients<T, D, Bc, Variant::dense>;
+    using Plain = QueryGradients<T, D, Bc, plain_or_dense<D>>;
+    const auto run = has_dense_mask(p) ? launch_row_blocks<Dense> : launch_row_blocks<Plain>;
+    run(p, backward.g.dq, call, backward);
   });
 }
 

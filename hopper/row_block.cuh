@@ -6,86 +6,126 @@
 #pragma once
 #include "hopper/host.cuh"
 #include "hopper/stats.cuh"
-#include "support/gpu/mask.cuh"
 
 namespace flash::gpu::hopper {
+
+// Which work tile a block takes n-th. Those of uneven length come from an atomic counter. Otherwise
+// they are dealt out to the blocks, left to right and then right to left.
+//
+// With a causal mask the lengths fall steadily, so every two rounds give each block the same sum.
+// But an odd last round would leave most SMs idle, and with few rounds that shows. So the blocks
+// form two groups. The first takes the longest tiles, in an even number of full rounds, and the
+// second takes the short ones that are left. Here are eleven lengths, dealt to four blocks:
+//
+//     one group     11 10  9  8        two groups     11 10  9 |  5
+//                    4  5  6  7                        6  7  8 |  4
+//                    3  2  1                                   |  3, 2 and 1
+//     sums          18 17 16 15                       17 17 17 | 15
+struct Dealer {
+  int* counter = nullptr;
+  bool triangle = false;
+  int first_blocks = 0, first_tiles = 0;  // of the first group
+
+  DEVICE int operator()(int n) const {
+    const int block = int(blockIdx.x), all = int(gridDim.x);
+    if (counter) return n == 0 ? block : all + take_next(counter);
+    const bool first = block < first_blocks;
+    const int blocks = first ? first_blocks : all - first_blocks;
+    const int me = first ? block : block - first_blocks;
+    const int index = n * blocks + (triangle && n % 2 ? blocks - 1 - me : me);
+    return !first ? first_tiles + index : index < first_tiles ? index : INT_MAX;
+  }
+};
+
+// Tile i of N costs N - i + c, where c stands for the keys that all rows see and for a tile's start
+// and end. In R rounds, K blocks each get R (N - R K / 2 + c), which should be the mean of all.
+inline Dealer deal_triangle(const Problem& p, int blocks) {
+  constexpr int keys_of_overhead = 256;
+  const int R = p.work_tiles / (2 * blocks) * 2;
+  if (R == 0) return {nullptr, true};
+  const double N = p.work_tiles, c = N * (p.seq_k - p.seq + keys_of_overhead) / p.seq;
+  const double mean = N * (N / 2 + c) / blocks;
+  const int K = int(std::clamp(2 * (N + c - mean / R) / R, 0.0, blocks - 1.0));
+  return {nullptr, true, K, R * K};
+}
 
 struct RowArguments {
   CUtensorMap q, d_o, k, v;
   Destination result;
   Problem p;
-  int* tiles_taken;  // an atomic counter, or null if blocks simply take every gridDim.x-th tile
+  Dealer dealer;
+  const float* alibi;          // the table of each key's bias, if the kernel adds it itself
   GradientArguments backward;  // for dQ's kernel
 };
 
 // The block's shared memory, and its producer. `row_inputs` is 1 for Q alone, and 2 for Q and dO.
-template <class T, int D, int consumer_count, int keys, int row_inputs>
+template <class T, int D, int consumer_count, int keys, int row_inputs, Variant variant>
 struct RowBlock {
   static constexpr int consumers = consumer_count, Br = consumers * warpgroup_rows, Bc = keys;
-  static constexpr bool is_forward = row_inputs == 1;
+  static constexpr bool is_forward = row_inputs == 1, alibi = variant == Variant::alibi;
   using RowTile = PanelTile<T, warpgroup_rows, D>;
   using KeyTile = PanelTile<T, Bc, D>;
 
   // As many buffers as fit: two for K and V, then a second for Q, then two more for K and V.
-  static constexpr int room = (224 << 10) + 64 - sizeof(Staging<T, D, 4 * consumers>);
+  static constexpr int room = (224 << 10) + 64 - sizeof(Staging<T, D, 4 * consumers, Bc, variant>);
   static constexpr int q_bytes = consumers * row_inputs * sizeof(RowTile);
   static constexpr int q_stages = 2 * q_bytes + 4 * sizeof(KeyTile) <= room ? 2 : 1;
   static constexpr int stages = q_stages * q_bytes + 8 * sizeof(KeyTile) <= room ? 4 : 2;
+  static constexpr int bias_stages = alibi ? std::max(stages, 3) : 1;  // one can outlast its K
 
   RowTile Q[consumers][q_stages][row_inputs];
   KeyTile K[stages], V[stages];
-  Staging<T, D, 4 * consumers> staging;
-  alignas(16) float key_bias[stages + 1][Bc];  // see Step::only_bias; it outlasts its K by a step
-  Ring<q_stages> q_ring[consumers];            // used once for each work tile, which `n` counts
-  Ring<stages> k_ring, v_ring;                 // used once for each step, which `t` counts
+  Staging<T, D, 4 * consumers, Bc, variant> staging;
+  alignas(16) float key_bias[bias_stages][Bc];  // for ALiBi
+  Ring<q_stages> q_ring[consumers];             // used once for each work tile, which `n` counts
+  Ring<stages> k_ring, v_ring;                  // used once for each step, which `t` counts
   Schedule schedule;
+  int unread;  // see `fetch_ranges`
 
   // This warp's first row. Warps 0 to 3 are the producer's warpgroup.
-  DEVICE static int first_row(const WorkTile& work) { return work.tile * Br + 16 * (warp() - 4); }
+  DEVICE static int first_row(const Problem& p, const WorkTile& work) {
+    return p.first_row + work.tile * Br + 16 * (warp() - 4);
+  }
 
   DEVICE void load_rows(const RowArguments& a, const WorkTile& work, unsigned n) {
-    const Coordinates first = query_origin(a.p, work) + work.tile * Br;
+    const Coordinates first = query_origin(a.p, work) + (a.p.first_row + work.tile * Br);
     ROLLED for (int i = 0; i < consumers; i++) {
-      q_ring[i].wait_empty(n);
-      if (!elected()) continue;
       auto& tiles = Q[i][n % q_stages];
-      q_ring[i].full(n).arrive_expecting(sizeof tiles);
-      tiles[0].load(a.q, first + i * warpgroup_rows, q_ring[i].full(n));
-      if constexpr (row_inputs == 2)
-        tiles[1].load(a.d_o, first + i * warpgroup_rows, q_ring[i].full(n));
+      q_ring[i].fill(n, sizeof tiles, [&](Barrier& landed) {
+        tiles[0].load(a.q, first + i * warpgroup_rows, landed);
+        if constexpr (row_inputs == 2) tiles[1].load(a.d_o, first + i * warpgroup_rows, landed);
+      });
     }
   }
 
-  DEVICE void load_keys(KeyTile (&tiles)[stages], Ring<stages>& ring, unsigned t,
-                        const CUtensorMap& map, Coordinates from, const float* bias = nullptr) {
-    ring.wait_empty(t);
-    if (!elected()) return;
-    ring.full(t).arrive_expecting(sizeof(KeyTile) + (bias ? sizeof key_bias[0] : 0));
-    if (bias) load_floats(key_bias[t % (stages + 1)], bias, ring.full(t));
-    tiles[t % stages].load(map, from, ring.full(t));
+  // A consumer would wait long for a partial tile's ranges, so this brings them into the L1 cache.
+  // It takes a real copy, of one word in each 32 bytes, because a prefetch stops at L2.
+  DEVICE void fetch_ranges(const Problem& p, const WorkTile& work, int key) {
+    for (int i = 2 * lane(); i < Bc; i += 2 * warp_size) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&unread)),
+                   "l"(ranges_at(p, work, key + i)));
+    }
   }
 
   // A new Q comes first if it has a buffer of its own, and later if it must wait for the old one's.
   DEVICE void produce(const RowArguments& a) {
     const Problem& p = a.p;
-    unsigned t = 0;
-    PackedStep packed = schedule.wait_for_step(0);
-    for (unsigned n = 0; packed; n++) {
+    schedule.follow(k_ring, [&](unsigned n, unsigned t, Step step, bool first) {
       const WorkTile& work = schedule.work(n);
-      const Coordinates origin = key_origin(p, work);
-      if (q_stages > 1) load_rows(a, work, n);
-      for (bool first = true, last = false; !last; first = false) {
-        const int key = packed.step().tile * Bc;
-        const bool bias = is_forward && packed.step().only_bias;
-        load_keys(K, k_ring, t, a.k, origin + key, bias ? key_bias_of(p, work) + key : nullptr);
-        if (first && q_stages == 1) load_rows(a, work, n);
-        load_keys(V, v_ring, t, a.v, origin + key);
-        last = packed.last();
-        packed = schedule.wait_for_step(++t);
-      }
-    }
-    k_ring.wait_empty(t);
-    if (elected()) k_ring.full(t).arrive();  // wakes the consumers, to read that the work is over
+      const int key = step.tile * Bc;
+      const Coordinates from = key_origin(p, work) + key;
+      if (first && q_stages > 1) load_rows(a, work, n);
+      k_ring.fill(t, sizeof K[0] + alibi * sizeof key_bias[0], [&](Barrier& landed) {
+        if (alibi)
+          load_floats(key_bias[t % bias_stages], a.alibi + bias_entry(p, work) + key, landed);
+        K[t % stages].load(a.k, from, landed);
+      });
+      if (first && q_stages == 1) load_rows(a, work, n);
+      v_ring.fill(t, sizeof V[0], [&](Barrier& landed) { V[t % stages].load(a.v, from, landed); });
+      if (step.partial && p.tables.ranges) fetch_ranges(p, work, key);
+      if (variant == Variant::dense && step.dense) prefetch_dense(p, work, work.tile * Br, key);
+    });
+    wait_for_all_copies();
   }
 };
 
@@ -105,11 +145,7 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
   if (const int role = warpgroup(); role == 0) {
     lower_registers<Block::consumers == 2 ? 40 : 32>();
     if (uniform(warp()) == 0) block.produce(a);
-    if (uniform(warp()) != 1) return;
-    block.schedule.write(a.p, [&](int n) {
-      const bool counts = n > 0 && a.tiles_taken;
-      return int(counts ? gridDim.x + take_next(a.tiles_taken) : n * gridDim.x + blockIdx.x);
-    });
+    if (uniform(warp()) == 1) block.schedule.write(a.p, a.dealer);
   } else {
     raise_registers<Block::consumers == 2 ? 232 : 160>();
     Consumer{block, role - 1}.run(a);
@@ -130,8 +166,20 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
                          .sum_bytes = 0,
                          .may_split = Block::is_forward,
                          .tiles_to_even_out = 2};
-  const Problem p = prepare_problem(attention, tiling, call);
-  const bool uneven = (p.causal || p.tables.count()) && p.work_tiles > sms;
+  Problem p = prepare_problem(attention, tiling, call);
+  // 192 divides few lengths, and under a causal mask a ragged tile wastes least if it is the first.
+  const bool triangle = p.causal && !p.tables.ranges && !has_dense_mask(p) && p.seq <= p.seq_k;
+  if (triangle && Block::consumers == 3) p.first_row = (p.seq - p.row_tiles * p.Br) / 16 * 16;
+  Dealer dealer;
+  if (triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20) {  // K and V stay in L2
+    p.mixed_heads = p.batch * p.heads_in_batch;
+    dealer = deal_triangle(p, sms);
+  } else if ((p.causal || p.tables.count()) && p.work_tiles > sms) {
+    dealer.counter = call.take<int>(1);
+    zero(dealer.counter, 1, call);
+  }
+  // The kernel that adds ALiBi itself takes the table away from `apply_mask`.
+  const float* alibi = Block::alibi ? std::exchange(p.tables.key_bias, nullptr) : nullptr;
   const RowArguments arguments = {
       .q = tensor_map(p.q, like_q(p), warpgroup_rows, call),
       .d_o = d_o.data ? tensor_map(d_o, like_q(p), warpgroup_rows, call) : CUtensorMap{},
@@ -139,9 +187,9 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
       .v = tensor_map(p.v, like_k(p), Block::Bc, call),
       .result = destination(result, like_q(p), call),
       .p = p,
-      .tiles_taken = uneven ? call.take<int>(1) : nullptr,
+      .dealer = dealer,
+      .alibi = alibi,
       .backward = backward};
-  zero(arguments.tiles_taken, 1, call);
   const int threads = (1 + Block::consumers) * warpgroup_size;
   const Grid grid = {std::min(p.work_tiles, sms), threads, sizeof(Block)};
   launch(row_kernel<Consumer>, grid, call, arguments);

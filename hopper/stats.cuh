@@ -17,51 +17,46 @@ DEVICE float dot_of_eight(const T* x, const T* y) {
   return sum;
 }
 
-struct RowStats {
-  float lse2, delta;
-};
-
 // Both are kept in the workspace as [batch, heads, rows], padded to whole tiles.
 struct Statistics {
   float* lse2;  // in base 2; +inf for padding rows, which makes their P zero
   float* delta;
   int rows;
 
-  DEVICE int64_t index(const Attention& p, int batch, int head, int row) const {
-    return (int64_t{batch} * p.heads + head) * rows + row;
+  DEVICE int64_t index(const Attention& p, Coordinates at) const {
+    return (int64_t{at.batch} * p.heads + at.head) * rows + at.row;
   }
 
-  // A quad works out one row's LSE and δ. Its loads are clamped, not
-  // skipped, so that all can start at once.
+  // Works out and stores those of a warp's 16 rows, a quad to each. A lane gets the two rows that
+  // it has a share of. The loads are clamped, not skipped, so that all can start at once.
   template <class T, int D>
-  DEVICE RowStats find(const Attention& p, const Gradients& g, int batch, int head, int row) const {
-    const int real_row = std::min(row, p.seq - 1);
-    const T* o = address<T>(p.o, batch, head, real_row);
-    const T* d_o = address<T>(g.d_o, batch, head, real_row);
-    const int64_t at = lse_index(p, batch, head, real_row);
-    const float lse = lse_for_backward(__ldg(p.lse + at)),
-                d_lse = g.d_lse ? __ldg(g.d_lse + at) : 0;
-    float sum = 0;
-    UNROLL for (int first = 0; first < D; first += 32) {
-      const int column = first + 8 * (lane() % 4), real_column = std::min(column, p.dim - 8);
-      const float dot = dot_of_eight(o + real_column, d_o + real_column);
-      sum += column == real_column ? dot : 0;
+  DEVICE auto find(const Attention& p, const Gradients& g, Coordinates at) const {
+    struct {
+      float lse2[2], delta[2];
+    } mine;
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int row = std::min(at.row + row_of(r), p.seq - 1);
+      const T* o = address<T>(p.o, at.batch, at.head, row);
+      const T* d_o = address<T>(g.d_o, at.batch, at.head, row);
+      const int64_t entry = lse_index(p, at.batch, at.head, row);
+      const float lse = lse_for_backward(__ldg(p.lse + entry));
+      const float d_lse = g.d_lse ? __ldg(g.d_lse + entry) : 0;
+      float sum = 0;
+      UNROLL for (int first = 0; first < D; first += 32) {
+        const int column = first + 8 * (lane() % 4), real_column = std::min(column, p.dim - 8);
+        const float dot = dot_of_eight(o + real_column, d_o + real_column);
+        sum += column == real_column ? dot : 0;
+      }
+      sum = quad_sum(sum);
+      const bool has_gradient = row == at.row + row_of(r) && lse != INFINITY;
+      mine.lse2[r] = has_gradient ? lse * log2_e : INFINITY;
+      mine.delta[r] = has_gradient ? sum - d_lse : 0;
     }
-    sum = quad_sum(sum);
-    const bool has_gradient = row == real_row && lse != INFINITY;
-    return has_gradient ? RowStats{lse * log2_e, sum - d_lse} : RowStats{INFINITY, 0};
-  }
-
-  // Finds and stores those of a warp's 16 rows. `mine` gets the two that a lane has a share of.
-  template <class T, int D>
-  DEVICE void write(RowStats (&mine)[2], const Attention& p, const Gradients& g,
-                    Coordinates at) const {
-    UNROLL for (int r = 0; r < 2; r++) mine[r] =
-        find<T, D>(p, g, at.batch, at.head, at.row + row_of(r));
     UNROLL for (int r = 0; r < 2 && lane() % 4 == 0; r++) {
-      lse2[index(p, at.batch, at.head, at.row + row_of(r))] = mine[r].lse2;
-      delta[index(p, at.batch, at.head, at.row + row_of(r))] = mine[r].delta;
+      lse2[index(p, at + row_of(r))] = mine.lse2[r];
+      delta[index(p, at + row_of(r))] = mine.delta[r];
     }
+    return mine;
   }
 };
 
@@ -70,6 +65,10 @@ struct GradientArguments {
   Statistics stats;
   int* tiles_taken;  // the atomic counter of the kernel that makes dK and dV
 };
+
+// Above head size 128, the backward's kernels gain nothing by leaving out the dense masks' code.
+template <int D>
+inline constexpr Variant plain_or_dense = D <= 128 ? Variant::plain : Variant::dense;
 
 // The first of the backward's kernels, when it has two. It also fills in the statistics, and zeroes
 // the second kernel's counter.

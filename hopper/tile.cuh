@@ -1,4 +1,4 @@
-// Tiles in shared memory: how TMA fills them, how wgmma multiplies them, and how results leave.
+// Tiles in shared memory: how TMA fills them, and how wgmma multiplies them.
 #pragma once
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"
@@ -37,9 +37,7 @@ struct Rounded {
     for_each_pair(X, [&](int r, int c) { pairs[c + r] = pack<T>(X(r, c), X(r, c + 1)); });
   }
   DEVICE float operator()(int r, int c) const {
-    const uint32_t pair = pairs[c / 2 * 2 + r];
-    if (std::is_same_v<T, fp16>) return operand_element<T>(pair, c % 2);
-    return std::bit_cast<float>(c % 2 ? pair & 0xffff0000 : pair << 16);
+    return operand_element<T>(pairs[c / 2 * 2 + r], c % 2);
   }
   // Keeps the compiler from putting off the rounding, and so holding on to X's registers.
   DEVICE void pin() { UNROLL for (int i = 0; i < N / 4; i++) asm volatile("" : "+r"(pairs[i])); }
@@ -61,20 +59,33 @@ struct alignas(1024) PanelTile {
     return {shared_address(this) / 16 + (column / panel_width * Rows + row) * 8};
   }
 
-  // A warp writes its 16 × N fragment, 16 columns at a time. Each lane gives one chunk's address.
-  template <int N>
-  DEVICE void put(const Rounded<T, N>& X, int first_row, int first_column) {
+  DEVICE T* at(unsigned row, unsigned column) {
+    return &panel[column / panel_width][row][column % panel_width ^ row % 8 * 8];
+  }
+
+  // A warp's 16 rows go to and from its registers 16 columns at a time, by stmatrix and ldmatrix.
+  // This is the chunk whose address a lane gives them.
+  DEVICE uint32_t chunk(int first_row, int column) const {
     const int row = first_row + lane() % 16;
-    const uint32_t start =
-        shared_address(panel[0][row]) + ((first_column / 8 + lane() / 16) ^ row % 8) * 16;
-    UNROLL for (int column = 0; column < N; column += 16) {
-      const uint32_t chunk =
-          (start ^ column % panel_width * 2) + column / panel_width * sizeof panel[0];
-      const uint32_t* x = X.pairs + column / 4;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(chunk),
+    const uint32_t start = shared_address(panel[0][row]) + (lane() / 16 ^ row % 8) * 16;
+    return (start ^ column % panel_width * 2) + column / panel_width * sizeof panel[0];
+  }
+  DEVICE void put(const Rounded<T, Columns>& X, int first_row) {
+    UNROLL for (int column = 0; column < Columns; column += 16) {
+      const uint32_t to = chunk(first_row, column), *x = X.pairs + column / 4;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                    "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                    : "memory");
     }
+  }
+  template <bool transposed = false>  // each 8 × 8 piece, in its place
+  DEVICE Rounded<T, Columns> get(int first_row) const {
+    Rounded<T, Columns> X;
+    UNROLL for (int column = 0; column < Columns; column += 16) {
+      auto& four = reinterpret_cast<uint32_t (&)[4]>(X.pairs[column / 4]);
+      load_matrices<transposed>(four, __cvta_shared_to_generic(chunk(first_row, column)));
+    }
+    return X;
   }
 
   // Each of these is for one thread to call.
@@ -119,52 +130,5 @@ DEVICE void start_multiply_add(Accumulator<N>& C, const A& a, const B& b) {
   pin(C.x);
   start_matmul<Terms, false, true>(C, a, b, true);
 }
-
-// ---- Results on their way from registers to global memory
-
-struct Destination {
-  CUtensorMap map;  // in boxes of 16 rows
-  Output view;
-  int rows, columns;
-};
-
-// Writes a warp's X with ordinary stores. A lane holds a row in scattered pairs, and a swap within
-// the quad turns four of them into one 16-byte store.
-template <class T, int N>
-DEVICE void store_rows(const Rounded<T, N>& X, const Destination& to, Coordinates at,
-                       int first_column = 0) {
-  UNROLL for (int r = 0; r < 2; r++) {
-    T* row = address<T>(to.view, at.batch, at.head, at.row + row_of(r));
-    UNROLL for (int first = 0; first < N; first += 32) {
-      uint32_t words[4] = {};
-      UNROLL for (int j = 0; j < 4 && first + 8 * j < N; j++) words[j] =
-          X.pairs[first / 4 + 2 * j + r];
-      transpose_in_quad(words);
-      const int column = first_column + first + 8 * (lane() % 4);
-      if (at.row + row_of(r) >= to.rows || column >= to.columns) continue;
-      *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
-    }
-  }
-}
-
-// Stores hold a warp up, since an SM can send only 32 bytes a clock. So each warp leaves its 16
-// rows in a staging buffer for TMA to send. Above head size 128 there is no room for one.
-template <class T, int D, int warps>
-struct Staging {
-  struct Nothing {};
-  std::conditional_t<D <= 128, PanelTile<T, 16, D>, Nothing> tiles[warps];
-
-  DEVICE void write(const Accumulator<D>& X, const Destination& to, Coordinates at) {
-    const Rounded<T, D> rounded(X);
-    if constexpr (D <= 128) {
-      auto& mine = tiles[uniform(warp() % warps)];
-      wait_until_sent();
-      mine.put(rounded, 0, 0);
-      send([&] { mine.store(to.map, at); });
-    } else {
-      store_rows(rounded, to, at);
-    }
-  }
-};
 
 }  // namespace flash::gpu::hopper

@@ -50,6 +50,22 @@ DEVICE void prefetch_box(const CUtensorMap& map, Coordinates from, int column) {
                "r"(column), "r"(from.row), "r"(from.head), "r"(from.batch));
 }
 
+// The warp asks for one tile of a dense mask to be brought into L2.
+DEVICE void prefetch_dense(const Problem& p, const Head& h, int first_row, int key) {
+  const int rows_end = std::min(first_row + p.Br, p.seq), keys_end = std::min(key + p.Bc, p.seq_k);
+  const auto tile_of = [&]<class T>(T, const auto& view) {
+    if (!view.data || view.column != 1) return;
+    ROLLED for (int row = first_row + lane(); row < rows_end; row += warp_size) {
+      ROLLED for (int k = key; k < keys_end; k += 128 / sizeof(T)) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(address<T>(view, h.batch, h.head, row, k)));
+      }
+    }
+  };
+  tile_of(float{}, p.bias);
+  tile_of(uint16_t{}, p.bias16);
+  tile_of(uint8_t{}, p.hidden);
+}
+
 // What lies outside the tensor is dropped.
 DEVICE void store_box(const void* from, const CUtensorMap& map, Coordinates to, int column) {
   asm volatile(

@@ -106,6 +106,29 @@ TEST_ON_EVERY_BACKEND("dense masks whose tiles are hidden, whole and partial") {
                backend);
 }
 
+// hopper reads a 16-bit bias through shared memory if seq_k is a multiple of 8. When the batches
+// share a bias, all GPU kernels take them in another order.
+TEST_ON_EVERY_BACKEND("a bias for each head, row and key, which the batches share") {
+  const bool small = backend == Backend::emulated;
+  std::vector<Case> cases;
+  for (const int dim : {24, 64, 96, 128, 256}) {
+    Case c = {.batch = 3, .heads = 4, .kv_heads = 2, .seq = small ? 20 : 901, .dim = dim};
+    c.seq_k = small ? 40 : 1096;
+    c.dtype = cases.size() % 2 ? fp16 : bf16;
+    c.causal = dim == 24 || dim == 128;
+    c.range_columns = dim == 96 ? 2 : 0;
+    c.bias = everywhere;
+    c.bias16 = true;
+    cases.push_back(c);
+  }
+  for_each_case(cases, [&](const Case& c) {
+    Trial trial(c);
+    trial.p.bias16.batch = 0;
+    REQUIRE(trial.run(backend));
+    expect_right_everywhere(trial, backend);
+  });
+}
+
 TEST_ON_EVERY_BACKEND("a gradient that arrives at LSE") {
   expect_right({{.batch = 2, .heads = 4, .kv_heads = 2, .seq = 70, .d_lse = true},
                 {.seq = 150, .seq_k = 90, .dim = 128, .dtype = fp16, .causal = true, .d_lse = true},
@@ -221,6 +244,24 @@ TEST_ON_GPUS("many more tiles than SMs") {
     const Dtype dtype = cases.size() % 4 == 0 ? bf16 : fp16;
     cases.push_back({.heads = 16, .seq = 1700, .dim = dim, .causal = true});
     cases.push_back({.batch = 75, .heads = 4, .seq = 70, .seq_k = 90, .dim = dim, .dtype = dtype});
+  }
+  expect_right(cases, backend);
+}
+
+// Under a causal mask hopper deals out its work tiles ahead of time, by a rule that depends on
+// their number. With three consumers, as at head sizes 32 and 96, the ragged tile of rows comes
+// first.
+TEST_ON_GPUS("causal problems with one to six work tiles for each SM") {
+  std::vector<Case> cases;
+  for (const int heads : {21, 22, 23, 43, 44, 45, 70, 88, 89, 130}) {
+    const int seq = 961 + 19 * int(cases.size());  // six tiles of 192 rows
+    cases.push_back({.heads = heads, .seq = seq, .dim = 16, .causal = true});
+  }
+  for (const int dim : {32, 64, 96, 128}) {
+    cases.push_back({.heads = 36, .kv_heads = 3, .seq = 1530, .seq_k = 2900, .dim = dim});
+    cases.back().causal = true;
+    cases.push_back(cases.back());
+    cases.back().bias = by_head_and_key;  // which has a kernel of its own
   }
   expect_right(cases, backend);
 }

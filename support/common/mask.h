@@ -58,8 +58,7 @@ struct PlainRead {
 
 // The bias, whichever type it has. Its `data` is null if there is none.
 HOST_DEVICE Input any_bias(const Attention& p) {
-  if (p.bias16.data) return p.bias16;
-  return {p.bias.data, p.bias.batch, p.bias.head, p.bias.row, p.bias.column};
+  return p.bias16.data ? p.bias16 : view_as<const void>(p.bias);
 }
 
 template <class Read = PlainRead>

@@ -17,7 +17,6 @@ uint32_t pack(float low, float high) {
 }
 
 inline int opaque(int x) { return x; }
-inline void prefetch(const void* /*global*/) {}
 
 // One load or store of 1, 2, 4, 8 or 16 bytes, which must be aligned to its size.
 template <class T>

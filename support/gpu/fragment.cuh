@@ -66,20 +66,6 @@ DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(all_lanes, x, 2);
 }
 
-// Lane i of a quad gives word j to lane j, and gets lane j's word i in its place.
-DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
-  UNROLL for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = lane() & distance;
-    UNROLL for (int j = 0; j < 4; j++) {
-      if (j & distance) continue;
-      const uint32_t got =
-          __shfl_xor_sync(all_lanes, upper ? words[j] : words[j + distance], distance);
-      words[j] = upper ? got : words[j];
-      words[j + distance] = upper ? words[j + distance] : got;
-    }
-  }
-}
-
 // The softmax of scale · S for a warp's rows, taken one tile of keys at a time.
 //
 // Each row keeps m, its largest score so far, and l = Σ exp(scale (S - m)). When a tile raises m,

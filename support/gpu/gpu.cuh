@@ -19,6 +19,8 @@ template <class T>
 HOST_DEVICE float operand_element(uint32_t bits, int i) {
   if constexpr (std::is_same_v<T, float>) {
     return std::bit_cast<float>(bits);
+  } else if constexpr (std::is_same_v<T, bf16>) {
+    return std::bit_cast<float>(i ? bits & 0xffff0000 : bits << 16);
   } else {
     return to_float(T{uint16_t(bits >> 16 * i)});
   }

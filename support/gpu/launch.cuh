@@ -91,17 +91,14 @@ __global__ void copy_rows(Input from, View<T> to, int heads, int rows, int dim, 
 // load, an input of [batch, heads, rows, dim] with other rows is first copied to the workspace.
 template <class T>
 Input in_chunks(Input view, const Attention& p, int heads, int rows, Call& call) {
-  const int64_t strides = view.batch | view.head | view.row;
-  if (Matrix<const T>{address<T>(view, 0, 0, 0), strides, view.column, rows, p.dim}.in_chunks()) {
-    return view;
-  }
+  if (is_in_chunks<T>(view, p.dim)) return view;
   constexpr int warps = 8;
   const int columns = ceil_div(p.dim, per_chunk<T>) * per_chunk<T>;
   const int64_t all_rows = int64_t{p.batch} * heads * rows, head_size = int64_t{rows} * columns;
   const View<T> copy = {call.take<T>(all_rows * columns), heads * head_size, head_size, columns, 1};
   launch(copy_rows<T>, {ceil_div(all_rows, warps), warps * warp_size}, call, view, copy, heads,
          rows, p.dim, all_rows);
-  return {copy.data, copy.batch, copy.head, copy.row, 1};
+  return view_as<const void>(copy);
 }
 
 template <class T>

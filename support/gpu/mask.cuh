@@ -24,6 +24,10 @@ struct CountedRead {
 
 // ---- Ranges, and a bias for each key
 
+DEVICE const HiddenRows* ranges_at(const Problem& p, const Head& h, int key) {
+  return p.tables.ranges + (int64_t{h.table} * p.key_tiles * p.Bc + key);
+}
+
 // Bit i is set if row `first_row + i` is in one of the key's two ranges of hidden rows, a and b.
 DEVICE uint32_t hidden_bits(HiddenRows key, int first_row) {
   const auto before = [&](int row) {
@@ -50,10 +54,10 @@ DEVICE void hide_by_shape(Fragment<Rows, N>& S, const Problem& p, Corner<false> 
 // Of every 64 keys, lane n takes keys 2 n and 2 n + 1, and makes a word with a bit for each of 16
 // rows of both. A shuffle then fetches the word for each pair of columns that a lane holds.
 template <int Rows, int N>
-DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, int64_t entry, Corner<false> at) {
+DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, const Head& h, Corner<false> at) {
   if (!p.tables.ranges) return hide_by_shape(S, p, at);
   UNROLL for (int first = 0; first < N; first += 64) {
-    const HiddenRows* keys = p.tables.ranges + entry + std::min(first + 2 * lane(), N - 2);
+    const HiddenRows* keys = ranges_at(p, h, at.key) + std::min(first + 2 * lane(), N - 2);
     UNROLL for (int r = 0; r < S.lane_rows; r += 2) {
       const uint32_t mine = (hidden_bits(load_global(keys), at.row + 8 * r) & 0xffff) |
                             hidden_bits(load_global(keys + 1), at.row + 8 * r) << 16;
@@ -70,10 +74,10 @@ DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, int64_t entry, Corner<f
 
 // Transposed, each of a lane's rows is one key, so the lane needs nothing from the others.
 template <int Rows, int N>
-DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, int64_t entry, Corner<true> at) {
+DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, const Head& h, Corner<true> at) {
   if (!p.tables.ranges && !hidden_by_shape(p, at.key + Rows - 1).contains(at.row)) return;
   UNROLL for (int r = 0; r < S.lane_rows; r++) {
-    const HiddenRows key = p.tables.ranges ? load_global(p.tables.ranges + entry + row_of(r))
+    const HiddenRows key = p.tables.ranges ? load_global(ranges_at(p, h, at.key) + row_of(r))
                                            : hidden_by_shape(p, at.key + row_of(r));
     UNROLL for (int c = 0; c < S.lane_columns; c++) {
       const uint32_t bits = hidden_bits(key, at.row + column_of(c / 8 * 8));
@@ -82,9 +86,10 @@ DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, int64_t entry, Corner<t
   }
 }
 
-DEVICE const float* key_bias_of(const Problem& p, const Head& h) {
+// Where a head's biases start in their table.
+DEVICE int64_t bias_entry(const Problem& p, const Head& h) {
   const int heads = p.tables.bias_heads, head = heads > 1 ? h.head - h.kv_head * heads : 0;
-  return p.tables.key_bias + int64_t{h.table * heads + head} * p.key_tiles * p.Bc;
+  return int64_t{h.table * heads + head} * p.key_tiles * p.Bc;
 }
 
 template <bool transposed, int Rows, int N>
@@ -109,15 +114,11 @@ struct alignas(2 * sizeof(Element)) Pair {
 
 // S = update(S, element), with the elements loaded straight into registers. It does nothing, and
 // returns false, at the scores' ragged edge and for awkward strides.
-template <class Element, bool transposed, int Rows, int N, class Stored, class Update>
-DEVICE bool apply_directly(Fragment<Rows, N>& S, const View<Stored>& view, const Problem& p,
-                           const Head& h, Corner<transposed> at, Update update) {
-  // A quad's four pairs of 16-bit elements fill only half of a 32-byte sector. So there each lane
-  // loads eight neighbours, and the quad swaps them.
-  constexpr bool wide = !transposed && sizeof(Element) == 2 && N % 32 == 0;
+template <class Element, bool transposed, int Rows, int N>
+DEVICE bool apply_directly(Fragment<Rows, N>& S, const auto& view, const Problem& p, const Head& h,
+                           Corner<transposed> at, auto update) {
   const Element* head = address<Element>(view, h.batch, h.head, 0);
-  const bool aligned =
-      (reinterpret_cast<uintptr_t>(head) / sizeof(Element) | view.row) % (wide ? 8 : 2) == 0;
+  const bool aligned = (reinterpret_cast<uintptr_t>(head) / sizeof(Element) | view.row) % 2 == 0;
   const int height = transposed ? p.seq_k : p.seq, width = transposed ? p.seq : p.seq_k;
   if (view.column != 1 || at.across() + N > width || !(transposed || aligned)) return false;
 
@@ -125,32 +126,13 @@ DEVICE bool apply_directly(Fragment<Rows, N>& S, const View<Stored>& view, const
   UNROLL for (int r = 0; r < S.lane_rows; r++) {
     const Element* line = head + std::min(at.down() + row_of(r), height - 1) * down +
                           (at.across() + column_of(0)) * across;
-    if constexpr (wide) {
-      UNROLL for (int c = 0; c < S.lane_columns; c += 8) {
-        const uint4 eight = load_global(reinterpret_cast<const uint4*>(
-            line - column_of(0) + column_offset(c) + 8 * (lane() % 4)));
-        uint32_t words[] = {eight.x, eight.y, eight.z, eight.w};
-        transpose_in_quad(words);
-        UNROLL for (int i = 0; i < 8; i++) {
-          S(r, c + i) = update(S(r, c + i), Element{uint16_t(words[i / 2] >> i % 2 * 16)});
-        }
-      }
-    } else {
-      UNROLL for (int c = 0; c < S.lane_columns; c += 2) {
-        const Element* two = line + column_offset(c) * across;
-        const auto pair = transposed ? Pair<Element>{load_global(two), load_global(two + across)}
-                                     : load_global(reinterpret_cast<const Pair<Element>*>(two));
-        S(r, c) = update(S(r, c), pair.first);
-        S(r, c + 1) = update(S(r, c + 1), pair.second);
-      }
+    UNROLL for (int c = 0; c < S.lane_columns; c += 2) {
+      const Element* first = line + column_offset(c) * across;
+      const auto two = transposed ? Pair<Element>{load_global(first), load_global(first + across)}
+                                  : load_global(reinterpret_cast<const Pair<Element>*>(first));
+      S(r, c) = update(S(r, c), two.first);
+      S(r, c + 1) = update(S(r, c + 1), two.second);
     }
-  }
-  // The main loop's next tile is usually the one above this, or the one to its right.
-  constexpr int lines = transposed ? N : Rows, pieces = std::max(warp_size / lines, 1);
-  const int key = transposed ? at.key : at.key + N + lane() / lines * (N / pieces);
-  UNROLL for (int n = 0; n < lines; n += warp_size) {
-    const int row = (transposed ? at.row - N : at.row) + n + lane() % lines;
-    if (row >= 0 && row < p.seq && key < p.seq_k) prefetch(head + row * view.row + key);
   }
   return true;
 }
@@ -182,8 +164,8 @@ DEVICE void apply_dense(Fragment<Rows, N>& S, const Problem& p, const Head& h,
     return flag_hides(p, flag) ? -INFINITY : score;
   };
   bool bias = p.dense_bias, flags = p.dense_flags;  // whether each is still to be applied
-  if (bias && p.bias.data) bias = !apply_directly<float>(S, p.bias, p, h, at, add);
   if (bias && !is_fp32<T> && p.bias16.data) bias = !apply_directly<T>(S, p.bias16, p, h, at, add);
+  if (bias && p.bias.data) bias = !apply_directly<float>(S, p.bias, p, h, at, add);
   if (flags && !bias) flags = !apply_directly<uint8_t>(S, p.hidden, p, h, at, hide);
   if (bias || flags) apply_one_by_one(S, p, h, at, bias, flags);
 }
@@ -202,11 +184,9 @@ DEVICE void apply_mask(Fragment<Rows, N>& S, const Problem& p, const Head& head,
   const Corner<transposed> at = {opaque(row), opaque(key)};
   const bool dense = masks == Masks::all && step.dense;
   if (p.mask_scales && !(dense && p.dense_bias)) S *= p.scale;
-  if constexpr (masks == Masks::all) {
-    if (dense) apply_dense<T>(S, p, h, at);
-  }
-  if (p.tables.key_bias) add_key_bias<transposed>(S, key_bias_of(p, h) + at.key);
-  hide(S, p, int64_t{h.table} * p.key_tiles * p.Bc + at.key, at);
+  if (dense) apply_dense<T>(S, p, h, at);
+  if (p.tables.key_bias) add_key_bias<transposed>(S, p.tables.key_bias + bias_entry(p, h) + at.key);
+  hide(S, p, h, at);
 }
 
 // The same for Sᵀ.

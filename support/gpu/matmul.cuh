@@ -68,7 +68,7 @@ DEVICE void short_sum(Fragment<Rows, D>& C, int column, AddTo add_to) {
 // A Bᵀ, as in S = Q Kᵀ. Each lane gives `load_matrices` (ldmatrix) the address of a piece's row.
 template <class T, int Rows, int N, int D>
 DEVICE Fragment<Rows, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, N, D>& B) {
-  constexpr int chunks = std::min(D / per_chunk<T>, 16);  // in one short sum
+  constexpr int chunks = is_fp32<T> ? 16 : D / per_chunk<T>;  // in one short sum
   Fragment<Rows, N> C = {};
   ROLLED for (int first = 0; first < D / per_chunk<T>; first += chunks) {
     short_sum<T, N>(C, 0, [&](Fragment<Rows, N>& sum) {

@@ -49,7 +49,7 @@ __global__ void describe_keys(const __grid_constant__ Problem p) {
     const HiddenRows rows = hidden_rows(p, batch, kv_head, key, CountedRead{});
     if (tables.ranges) store_global(tables.ranges + table * keys + key, rows);
     summary.add(rows);
-    for (int n = 0; tables.key_bias && n < tables.bias_heads; n++) {
+    for (int n = 0; n < tables.bias_heads; n++) {
       const int head = kv_head * p.group + n;
       const float bias = key < p.seq_k ? bias_at(p, batch, head, 0, key, CountedRead{}) : 0;
       store_global(tables.key_bias + (table * tables.bias_heads + n) * keys + key,
@@ -189,15 +189,13 @@ void write_tables(Problem& p, Call& call) {
   };
   tables.batches = varies([](auto view) { return view.batch; }) ? p.batch : 1;
   tables.heads = varies([](auto view) { return view.head; }) ? p.kv_heads : 1;
-  tables.bias_heads = has_key_bias && bias.head ? p.group : 1;
+  if (has_key_bias) tables.bias_heads = bias.head ? p.group : 1;
   const size_t key_tiles = size_t(tables.count()) * p.key_tiles;
 
   if (has_ranges) tables.ranges = call.take<HiddenRows>(key_tiles * p.Bc);
   if (has_ranges) tables.summaries = call.take<KeySummary>(key_tiles);
   if (has_key_bias) tables.key_bias = call.take<float>(key_tiles * p.Bc * tables.bias_heads);
-  if (has_ranges || has_key_bias) {
-    launch_for_each(describe_keys, p.key_tiles, p, call);
-  }
+  if (has_ranges || has_key_bias) launch_for_each(describe_keys, p.key_tiles, p, call);
   if (has_dense) {
     tables.dense = call.take<Visibility>(key_tiles * p.row_tiles);
     launch_for_each(classify_dense_tiles, int64_t{p.row_tiles} * p.key_tiles, p, call);
@@ -218,11 +216,12 @@ int64_t loop_bytes(const Problem& p, const Tiling& tiling) {
 
 // How many blocks share a main loop. None is left with so little that merging would cost more.
 int count_parts(const Problem& p, const Tiling& tiling) {
-  constexpr int few_rows = 8, fewest_keys = 256, fewest_rows = 512;
+  constexpr int few_rows = 8, fewest_rows = 512;
   constexpr int64_t cache_bytes = 16 << 20;
   if (!tiling.may_split) return 1;
   if (p.loop == Loop::over_keys) {
     const int64_t wanted = tiling.blocks_at_once / (int64_t{p.batch} * p.heads * p.strips);
+    const int fewest_keys = std::clamp(p.seq_k / 8, 256, 512);
     const int most = p.seq <= p.seq_k / few_rows ? std::max(p.seq_k / fewest_keys, 1) : 1;
     return int(std::clamp<int64_t>(wanted, 1, most));
   }
@@ -270,23 +269,23 @@ Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   p.work_tiles = int(work_tiles);
   if (p.parts > 1) {
     p.kept_parts = tiling.sum_bytes ? 1 : p.parts;
-    const size_t rows = size_t(p.batch) * shape.heads * shape.rows * p.kept_parts;
-    p.part_sums[0] = call.take<float>(rows * shape.columns);
+    const size_t rows = shape.all_rows(p.batch) * p.kept_parts;
+    p.part_sums = call.take<float>(rows * shape.columns);
     if (over_keys) p.part_softmax = call.take<float2>(rows);
-    if (!over_keys) p.part_sums[1] = call.take<float>(rows * shape.columns);
   }
 
   p.dense_bias = has_dense_bias(p);
   p.dense_flags = is_dense(p.hidden);
+  p.bias_in_chunks = p.bias16.data && is_in_chunks<bf16>(p.bias16, p.seq_k) && !p.dense_flags;
   p.mask_scales = p.dense_bias || !(p.scale > 0x1p-60F && p.scale < 0x1p60F);
   p.softmax_scale = p.mask_scales ? 1 : p.scale;
   // Keys run from the first and rows from the last. Those ends of the causal triangle are common to
   // all blocks, which then read the same tiles at the same time. But a bias for each head and key
   // is usually ALiBi, and then starting from the last key meets the largest scores first.
-  const bool alibi = any_bias(p).data && !p.dense_bias && any_bias(p).head;
-  p.stride = !over_keys ? -1 : alibi ? -p.parts : p.parts;
+  p.stride = !over_keys ? -1 : has_alibi(p) ? -p.parts : p.parts;
   write_tables(p, call);
   p.mixed_heads = count_mixed_heads(p, tiling);
+  p.by_head = has_dense_mask(p) && p.tables.batches == 1 && p.tables.heads > 1;
   return p;
 }
 

@@ -37,7 +37,7 @@ struct WorkTile : Head, Strip {
 // Any mask but the causal one is first written out as tables, by prepare.cu. There is one set for
 // each batch and kv head that has a mask of its own. A table that is not needed is null.
 struct MaskTables {
-  int batches = 0, heads = 0, bias_heads = 1;
+  int batches = 0, heads = 0, bias_heads = 0;
   HiddenRows* ranges = nullptr;     // [table][key]
   KeySummary* summaries = nullptr;  // [table][key tile]
   float* key_bias = nullptr;        // [table][bias head][key], in the units of S
@@ -51,18 +51,20 @@ struct MaskTables {
 struct Problem : Attention {
   Loop loop;
   int Br, Bc, row_tiles, key_tiles;
+  int first_row;  // of row tile 0: negative if it is the first tile that is ragged, not the last
   int strips, steps;  // strips in a head, and tiles in a strip
   int stride;         // from one tile of a block's loop to the next: 1, `parts`, or minus either
 
-  int parts;            // how many blocks share a strip's main loop: see split.cuh
-  int kept_parts;       // as many, or 1 if the kernel adds its parts together as it goes
-  float* part_sums[2];  // their O, or their dK and dV
+  int parts;         // how many blocks share a strip's main loop: see split.cuh
+  int kept_parts;    // as many, or 1 if the kernel adds its parts together as it goes
+  float* part_sums;  // their O, or their dK and dV
   float2* part_softmax;
 
   int group;           // query heads for each kv head
   int block_heads;     // query heads that one work tile covers
   int heads_in_batch;  // query heads or kv heads, by the loop, times `parts`
   int mixed_heads;     // see `work_tile`
+  bool by_head;        // whether all batches of a head go together, since they share a dense mask
   int work_tiles;
 
   // The softmax is of softmax_scale · S. Normally that is just `scale`, at no cost. But a scale of
@@ -71,6 +73,7 @@ struct Problem : Attention {
   float softmax_scale;
   bool mask_scales;
   bool dense_bias, dense_flags;
+  bool bias_in_chunks;  // the only dense mask is a 16-bit bias, in whole and aligned 16-byte chunks
   MaskTables tables;
 
   // The work goes head by head, so that the running blocks share their inputs through the L2 cache.
@@ -85,7 +88,8 @@ struct Problem : Attention {
     const int flat_head = past < 0 ? index / strips : first_mixed + past % mixed_heads;
     const int rank = past < 0 ? index % strips : past / mixed_heads;
 
-    const int b = flat_head / heads_in_batch, n = flat_head % heads_in_batch;
+    const int b = by_head ? flat_head % batch : flat_head / heads_in_batch;
+    const int n = by_head ? flat_head / batch : flat_head % heads_in_batch;
     const int part = parts > 1 ? n % parts : 0;  // division is slow, and seldom needed here
     const int head = loop == Loop::over_keys && parts > 1 ? n / parts : n * block_heads;
     const int kv_head = head / group;
@@ -106,7 +110,7 @@ struct Problem : Attention {
 
   // LSE = scale m + log l, unless m is such a bias.
   DEVICE float lse_of(float m, float l) const {
-    const bool moved = tables.key_bias && fabsf(m) > huge;
+    const bool moved = tables.bias_heads > 0 && fabsf(m) > huge;
     const float bias = copysignf(fminf(2 * (fabsf(m) - huge), FLT_MAX), m);
     return (moved ? bias : m * softmax_scale) + __logf(l);
   }
@@ -121,16 +125,16 @@ struct Problem : Attention {
       keys.add(hidden_by_shape(*this, key_tile * Bc));
       keys.add(hidden_by_shape(*this, key_tile * Bc + Bc - 1));
     }
-    return keys.seen_from({row_tile * Br, std::min(row_tile * Br + Br, seq)});
+    const int row = first_row + row_tile * Br;
+    return keys.seen_from({std::max(row, 0), std::min(row + Br, seq)});
   }
 };
 
 // One step of a main loop. It is false once the loop is over.
 struct Step {
   int tile = -1;
-  bool partial = false;    // the tile must go through `apply_mask`
-  bool dense = false;      // which must read a dense mask's values
-  bool only_bias = false;  // or has nothing to do but add each key's bias
+  bool partial = false;  // the tile must go through `apply_mask`
+  bool dense = false;    // which must read a dense mask's values
   DEVICE explicit operator bool() const { return tile >= 0; }
 };
 
@@ -157,11 +161,8 @@ class VisibleTiles {
     }
     const int bit = __ffs(int(visible)) - 1;
     visible &= visible - 1;
-    const bool masked = partial >> bit & 1, biased = p.tables.key_bias && !p.tables.summaries;
-    return {.tile = first + bit * p.stride,
-            .partial = masked || biased,
-            .dense = (dense >> bit & 1) != 0,
-            .only_bias = biased && !masked};
+    const bool all_biased = p.tables.key_bias && !p.tables.summaries;
+    return {first + bit * p.stride, (partial >> bit & 1) || all_biased, bool(dense >> bit & 1)};
   }
 
  private:
@@ -176,7 +177,7 @@ class VisibleTiles {
         p.tables.dense ? load_global(p.tables.dense + entry) : Visibility::whole;
     const Visibility seen = std::min(values, p.seen_through_ranges(work.table, row_tile, key_tile));
     if (seen == Visibility::hidden) return {};
-    return {tile, seen == Visibility::partial || p.mask_scales, values == Visibility::partial};
+    return {tile, p.mask_scales || seen == Visibility::partial, values == Visibility::partial};
   }
 
   const Problem& p;
@@ -191,6 +192,9 @@ DEVICE int real_tokens(const Problem& p, const int32_t* cu_seqlens, int length) 
 }
 
 inline bool has_dense_bias(const Attention& p) { return any_bias(p).data && any_bias(p).row != 0; }
+inline bool has_alibi(const Attention& p) {
+  return any_bias(p).data && any_bias(p).head && !any_bias(p).row;
+}
 inline bool has_dense_mask(const Attention& p) { return has_dense_bias(p) || is_dense(p.hidden); }
 
 // What prepare.cu needs to know of a kernel.

@@ -57,9 +57,6 @@ DEVICE void store_shared(T* to, std::type_identity_t<T> value) {
   *to = value;
 }
 
-// Asks for the line at this address to be brought into the L2 cache.
-DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 // PTX names a place in shared memory by a 32-bit offset.
 DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));

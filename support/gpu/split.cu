@@ -9,43 +9,50 @@
 namespace flash::TARGET {
 namespace {
 
+constexpr int parts_a_lane = 4;
+
 // Each four columns of a row go to `lanes` neighbouring lanes, which share out their parts.
 template <class T>
-__global__ void merge(const __grid_constant__ Problem p, const float4* parts, Output to,
-                      int lanes) {
+__global__ void merge(const __grid_constant__ Problem p, Output o_or_dk, Output dv, int lanes) {
   const PartsShape shape(p);
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / lanes;
   const int fours = shape.columns / 4, column = int(index % fours) * 4;
   const int64_t row = index / fours;
-  const int head = int(row / shape.rows), first = lane() % lanes;
-  const int count = head < p.batch * shape.heads ? p.kept_parts : 0;  // spare lanes only shuffle
-  const float2* softmax = p.part_softmax ? p.part_softmax + row * p.kept_parts : nullptr;
+  const int first = lane() % lanes;
+  const int count = row < shape.all_rows(p.batch) ? p.kept_parts : 0;  // spare lanes only shuffle
+  const auto* parts = reinterpret_cast<const float4*>(p.part_sums);
 
-  float m = -INFINITY;
-  for (int part = first; softmax && part < count; part += lanes) {
-    m = fmaxf(m, load_global(softmax + part).x);
+  // This is the online softmax once more, so that the parts are read in one pass.
+  float m = -FLT_MAX, sums[5] = {};  // four columns, and Σ w
+  const auto weight = [&](float x) { return fast_exp2((x - m) * p.softmax_scale * log2_e); };
+  const auto raise_m = [&](float other) {
+    const float old_m = m;
+    m = fmaxf(m, other);
+    UNROLL for (int i = 0; i < 5; i++) sums[i] *= weight(old_m);
+  };
+  for (int next = first; next < count;) {
+    UNROLL for (int n = 0; n < parts_a_lane; n++, next += lanes) {  // with all loads in flight
+      const int64_t part = row * count + std::min(next, count - 1);
+      const float4 x = load_global(parts + part * fours + column / 4);
+      const auto [part_m, l] = p.part_softmax ? load_global(p.part_softmax + part) : float2{0, 1};
+      const bool empty = next >= count || l == 0;  // then x may be 0 × NaN, from unseen keys
+      const float terms[] = {x.x, x.y, x.z, x.w, 1};
+      raise_m(part_m);
+      UNROLL for (int i = 0; i < 5; i++) sums[i] += empty ? 0 : l * weight(part_m) * terms[i];
+    }
   }
   for (int distance = 1; distance < lanes; distance *= 2) {
-    m = fmaxf(m, __shfl_xor_sync(all_lanes, m, distance));
-  }
-
-  float sums[5] = {};  // four columns, and Σ w
-  for (int part = first; part < count; part += lanes) {
-    const float4 x = load_global(parts + (row * p.kept_parts + part) * fours + column / 4);
-    const auto [part_m, l] = softmax ? load_global(softmax + part) : float2{};
-    const bool empty = softmax && l == 0;  // then x may be 0 × NaN, from keys that no row sees
-    const float share = softmax ? l * fast_exp2((part_m - m) * p.softmax_scale * log2_e) : 1;
-    const float terms[] = {x.x, x.y, x.z, x.w, 1};
-    UNROLL for (int i = 0; i < 5; i++) sums[i] += empty ? 0 : share * terms[i];
-  }
-  for (int distance = 1; distance < lanes; distance *= 2) {
+    raise_m(__shfl_xor_sync(all_lanes, m, distance));
     UNROLL for (int i = 0; i < 5; i++) sums[i] += __shfl_xor_sync(all_lanes, sums[i], distance);
   }
   if (count == 0 || first != 0) return;
 
-  if (softmax && column == 0) store_global(p.lse + row, p.lse_of(m, sums[4]));
-  const float factor = softmax && sums[4] != 0 ? 1 / sums[4] : 1;
-  T* out = address<T>(to, head / shape.heads, head % shape.heads, int(row % shape.rows), column);
+  if (p.part_softmax && column == 0) store_global(p.lse + row, p.lse_of(m, sums[4]));
+  const float factor = p.part_softmax && sums[4] != 0 ? 1 / sums[4] : 1;
+  const auto head = unsigned(row / shape.rows);
+  const int batch = int(head / shape.heads);
+  const Output to = batch < p.batch ? o_or_dk : dv;
+  T* out = address<T>(to, batch % p.batch, int(head % shape.heads), int(row % shape.rows), column);
   UNROLL for (int i = 0; i < 4; i++) {
     if (column + i < p.dim) store_global(out + i * to.column, round_to<T>(factor * sums[i]));
   }
@@ -53,16 +60,15 @@ __global__ void merge(const __grid_constant__ Problem p, const float4* parts, Ou
 
 }  // namespace
 
-void merge_parts(const Problem& p, Result which, const Output& to, Call& call) {
+void merge_parts(const Problem& p, Call& call, const Output& first, const Output& second) {
   if (p.parts == 1) return;
-  constexpr int threads = 256, parts_a_lane = 4;
+  constexpr int threads = 256;
   const int lanes =
-      int(std::bit_floor(unsigned(std::clamp(p.kept_parts / parts_a_lane, 1, warp_size))));
+      int(std::bit_ceil(unsigned(std::min(ceil_div(p.kept_parts, parts_a_lane), warp_size))));
   const PartsShape shape(p);
-  const int64_t fours = int64_t{p.batch} * shape.heads * shape.rows * shape.columns / 4;
+  const int64_t fours = shape.all_rows(p.batch) * shape.columns / 4;
   const auto kernel = with_type(p.dtype, [](auto t) { return merge<decltype(t)>; });
-  launch(kernel, {ceil_div(fours * lanes, threads), threads}, call, p,
-         reinterpret_cast<const float4*>(p.part_sums[int(which)]), to, lanes);
+  launch(kernel, {ceil_div(fours * lanes, threads), threads}, call, p, first, second, lanes);
 }
 
 }  // namespace flash::TARGET

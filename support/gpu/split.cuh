@@ -11,21 +11,25 @@ namespace flash::TARGET {
 // Which of a kernel's results a part belongs to.
 enum class Result { O = 0, dK = 0, dV = 1 };
 
-// The parts are kept as [batch, heads, rows, part, columns], with their columns padded to a float4.
+// The parts are kept as [result, batch, heads, rows, part, columns], with the columns padded to a
+// multiple of four.
 struct PartsShape {
-  int heads, rows, columns;
+  int results, heads, rows, columns;
 
   HOST_DEVICE explicit PartsShape(const Problem& p)
-      : heads(p.loop == Loop::over_keys ? p.heads : p.kv_heads),
+      : results(p.loop == Loop::over_keys ? 1 : 2),
+        heads(p.loop == Loop::over_keys ? p.heads : p.kv_heads),
         rows(p.loop == Loop::over_keys ? p.seq : p.seq_k),
         columns(ceil_div(p.dim, 4) * 4) {}
+  HOST_DEVICE int64_t all_rows(int batch) const { return int64_t{batch} * results * heads * rows; }
 };
 
 // Where a row of this block's part is kept, counted in rows.
-DEVICE int64_t part_index(const Problem& p, const WorkTile& work, int row) {
+DEVICE int64_t part_index(const Problem& p, const WorkTile& work, Result which, int row) {
   const PartsShape shape(p);
-  const int head =
-      work.batch * shape.heads + (p.loop == Loop::over_keys ? work.head : work.kv_head);
+  const unsigned batch = int(which) * p.batch + work.batch;
+  const unsigned head =
+      batch * shape.heads + (p.loop == Loop::over_keys ? work.head : work.kv_head);
   return (int64_t{head} * shape.rows + row) * p.kept_parts + std::min(work.part, p.kept_parts - 1);
 }
 
@@ -37,7 +41,7 @@ DEVICE void write_part(const Problem& p, const WorkTile& work, Result which, int
   UNROLL for (int r = 0; r < X.lane_rows; r++) {
     const int row = first_row + row_of(r);
     if (row >= shape.rows) continue;
-    float* line = p.part_sums[int(which)] + part_index(p, work, row) * shape.columns;
+    float* line = p.part_sums + part_index(p, work, which, row) * shape.columns;
     UNROLL for (int c = 0; c < X.lane_columns; c += 2) {
       if (column_of(c) >= p.dim) continue;
       write(reinterpret_cast<float2*>(line + column_of(c)), float2{X(r, c), X(r, c + 1)});
@@ -53,11 +57,11 @@ DEVICE void store_part(const Problem& p, const WorkTile& work, Result which, int
   UNROLL for (int r = 0; r < X.lane_rows; r++) {
     const int row = first_row + row_of(r);
     if (!softmax || row >= p.seq) continue;
-    store_global(p.part_softmax + part_index(p, work, row), {softmax->m[r], softmax->l[r]});
+    store_global(p.part_softmax + part_index(p, work, which, row), {softmax->m[r], softmax->l[r]});
   }
 }
 
-// Merges a result into `to`, and writes LSE with O. Does nothing if there are no parts.
-void merge_parts(const Problem& p, Result which, const Output& to, Call& call);
+// Merges the parts, if there are any, into O and its LSE, or into dK and dV.
+void merge_parts(const Problem& p, Call& call, const Output& first, const Output& second = {});
 
 }  // namespace flash::TARGET

@@ -38,6 +38,13 @@ struct Matrix {
   }
 };
 
+// The same for every head of a tensor.
+template <class T>
+bool is_in_chunks(const Input& view, int columns) {
+  const int64_t strides = view.batch | view.head | view.row;
+  return Matrix<const T>{address<T>(view, 0, 0, 0), strides, view.column, 1, columns}.in_chunks();
+}
+
 // One head of a tensor that has a row for each query (Q, O, dO, dQ), or for each key (the rest).
 template <class T, class Stored>
 DEVICE auto query_matrix(const View<Stored>& view, const Problem& p, const Head& h) {
