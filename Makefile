@@ -98,8 +98,9 @@ libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
 
 # "86" is machine code for sm_86. "80-ptx" is PTX, which the driver compiles for sm_80 or later.
 # "hopper" builds hopper/, as "90a" does, and leaves the other kernels to the rest of the list.
+# The -O is for the host code, which only launches kernels. Device code is always optimised.
 gencode = -gencode=arch=compute_$(1:-ptx=),code=$(if $(filter %-ptx,$(1)),compute,sm)_$(1:-ptx=)
-nvcc_flags := $(language) -MMD -MP -O2 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
+nvcc_flags := $(language) -MMD -MP -O1 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
               --threads 2 $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
 $(BUILD)/%.cu.o: targets = $(filter-out hopper,$(ARCH))
 $(BUILD)/hopper/%.cu.o: targets = 90a
