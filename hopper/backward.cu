@@ -42,7 +42,7 @@ struct KeyGradients {
   const KeyArguments<D>& a;
   int me;
   int key = wide ? 0 : me * warpgroup_rows;  // its first, in the tile
-  // The shuffle changes nothing, but without it ptxas would work this out afresh at every step.
+  // This is just column_of(0). The shuffle stops ptxas from working it out again at every step.
   int first_stat = __shfl_xor_sync(all_lanes, column_of(0), 4) & 6;
   PingPong<2> exp_unit{me};  // while one has it, the other keeps the tensor cores busy
   unsigned n = 0, t = 0;     // the block's work tiles so far, and its steps
@@ -121,7 +121,8 @@ struct KeyGradients {
     });
     Rounded<T, Br> P(S);
     P.pin();
-    // A wait at this point also stops ptxas from starting dP early.
+    // This waits for room to hand over P or dS. A form that hands nothing over passes at once, but
+    // the wait still stops ptxas from starting dP early.
     block.handed_ring.wait_empty(fused || wide ? t : 0);
     if (!wide) exp_unit.end_turn();
     return P;
@@ -263,7 +264,8 @@ template <class T, int D, Variant variant>
 void run(const Attention& attention, const Gradients& g, Call& call) {
   using Block = KeyBlock<T, D, variant>;
   constexpr bool fused = Block::fused;
-  const int sms = sm_count(call), rows = ceil_div(attention.seq, 128) * 128;
+  constexpr int tallest_tile = 128;  // of this kernel and of dQ's
+  const int sms = sm_count(call), rows = ceil_div(attention.seq, tallest_tile) * tallest_tile;
   const Tiling tiling = {Loop::over_rows, Block::Br, Block::Bc, sms,
                          fused ? int{sizeof(float)} : 0};
   const Problem p = prepare_problem(attention, tiling, call);

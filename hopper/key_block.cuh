@@ -33,7 +33,7 @@ struct KeyBlock {
   PanelTile<T, Bc, D> K[kv_stages], V[kv_stages];
   PanelTile<T, Br, D> Q[stages], dO[stages];
   Staging<T, D, 4 * consumers, Br, variant> staging;
-  Optional<fused || wide, PanelTile<T, Bc, Br>> handed[2];  // from one warpgroup to another
+  Optional<fused || wide, PanelTile<T, Bc, Br>> handed[2];  // dSᵀ if fused, and Pᵀ if wide
   Optional<fused, SumStaging<dq_columns>> dq_staging;
   alignas(16) float lse2[stages][Br], delta[stages][Br];
   Ring<kv_stages> kv_ring;  // used once for each work tile, which `n` counts

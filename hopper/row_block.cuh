@@ -9,10 +9,10 @@
 
 namespace flash::gpu::hopper {
 
-// Which work tile a block takes n-th. Those of uneven length come from an atomic counter. Otherwise
-// they are dealt out to the blocks, left to right and then right to left.
+// Which work tile a block takes n-th. Equal ones are dealt out in turn, and those whose lengths the
+// host cannot know come from an atomic counter.
 //
-// With a causal mask the lengths fall steadily, so every two rounds give each block the same sum.
+// Causal lengths fall steadily, so dealing left to right and back gives each block the same sum.
 // But an odd last round would leave most SMs idle, and with few rounds that shows. So the blocks
 // form two groups. The first takes the longest tiles, in an even number of full rounds, and the
 // second takes the short ones that are left. Here are eleven lengths, dealt to four blocks:
@@ -37,16 +37,17 @@ struct Dealer {
   }
 };
 
-// Tile i of N costs N - i + c, where c stands for the keys that all rows see and for a tile's start
-// and end. In R rounds, K blocks each get R (N - R K / 2 + c), which should be the mean of all.
+// Of N work tiles, the i-th longest costs about N - i + c, where c stands for the keys that every
+// row sees and for a tile's start and end. In R rounds, each of a group of G blocks then gets
+// R (N - R G / 2 + c). We choose the G for which that is the mean of all blocks.
 inline Dealer deal_triangle(const Problem& p, int blocks) {
   constexpr int keys_of_overhead = 256;
   const int R = p.work_tiles / (2 * blocks) * 2;
   if (R == 0) return {nullptr, true};
   const double N = p.work_tiles, c = N * (p.seq_k - p.seq + keys_of_overhead) / p.seq;
   const double mean = N * (N / 2 + c) / blocks;
-  const int K = int(std::clamp(2 * (N + c - mean / R) / R, 0.0, blocks - 1.0));
-  return {nullptr, true, K, R * K};
+  const int G = int(std::clamp(2 * (N + c - mean / R) / R, 0.0, blocks - 1.0));
+  return {nullptr, true, G, R * G};
 }
 
 struct RowArguments {
@@ -71,7 +72,8 @@ struct RowBlock {
   static constexpr int q_bytes = consumers * row_inputs * sizeof(RowTile);
   static constexpr int q_stages = 2 * q_bytes + 4 * sizeof(KeyTile) <= room ? 2 : 1;
   static constexpr int stages = q_stages * q_bytes + 8 * sizeof(KeyTile) <= room ? 4 : 2;
-  static constexpr int bias_stages = alibi ? std::max(stages, 3) : 1;  // one can outlast its K
+  // With two stages, K is released before its bias is read, so the bias needs a third buffer.
+  static constexpr int bias_stages = alibi ? std::max(stages, 3) : 1;
 
   RowTile Q[consumers][q_stages][row_inputs];
   KeyTile K[stages], V[stages];
@@ -167,11 +169,13 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
                          .may_split = Block::is_forward,
                          .tiles_to_even_out = 2};
   Problem p = prepare_problem(attention, tiling, call);
-  // 192 divides few lengths, and under a causal mask a ragged tile wastes least if it is the first.
-  const bool triangle = p.causal && !p.tables.ranges && !has_dense_mask(p) && p.seq <= p.seq_k;
+  const bool triangle = p.causal && p.seq <= p.seq_k && (Block::alibi || !p.tables.count());
+  // Three consumers make tiles of 192 rows, which seldom divide seq. So those start above row 0,
+  // and the ragged tile is the one that sees the fewest keys.
   if (triangle && Block::consumers == 3) p.first_row = (p.seq - p.row_tiles * p.Br) / 16 * 16;
   Dealer dealer;
-  if (triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20) {  // K and V stay in L2
+  // If all of K and V can stay in L2, all heads are mixed, and lengths fall through the whole list.
+  if (triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20) {
     p.mixed_heads = p.batch * p.heads_in_batch;
     dealer = deal_triangle(p, sms);
   } else if ((p.causal || p.tables.count()) && p.work_tiles > sms) {

@@ -88,14 +88,14 @@ struct Staging {
   }
 
   // L2 is slow with short pieces, so each cp.async takes a few rows, and as much of each as it can.
-  // For Sᵀ, each 8 × 8 piece is copied to its transposed place, and ldmatrix then transposes it.
+  // For Sᵀ, the 8 × 8 piece (i, j) is copied to place (j, i), and ldmatrix transposes within it.
   template <bool transposed>
   DEVICE Rounded<T, N> read_bias(const Problem& p, const Head& h, Corner<transposed> at) {
     constexpr int width = transposed ? 16 : panel_width, lanes = width / 8;  // lanes to a row
     const int down = lane() / lanes, across = lane() % lanes * 8;
     const T* from = address<T>(p.bias16, h.batch, h.head, at.row + down) + at.key + across;
     auto& mine = buffers[uniform(warp() % warps)].bias;
-    wait_until_sent();
+    wait_until_sent();  // TMA may still be reading the last result
     UNROLL for (int i = 0; i < (transposed ? N : 16); i += warp_size / lanes) {
       UNROLL for (int j = 0; j < (transposed ? 16 : N); j += width) {
         const bool present = at.row + down + i < p.seq && at.key + across + j < p.seq_k;

@@ -87,11 +87,22 @@ inline SoftmaxWorkload random_workload(const Softmax& shape, uint64_t seed = 0) 
   return w;
 }
 
-// Both passes. Afterwards the workload's host memory holds the results.
+// Both passes, each with no more workspace than its own plan asks for. Afterwards the workload's
+// host memory holds the results.
 template <class AnyWorkload>
 Status run(AnyWorkload& w, const Staged<AnyWorkload>& staged) {
-  Status status = forward(staged.p, staged.launch);
-  if (status && has_backward(staged.g)) status = backward(staged.p, staged.g, staged.launch);
+  const auto within = [&](const Plan& own) {
+    Launch launch = staged.launch;
+    launch.workspace_bytes = std::min(launch.workspace_bytes, own.workspace_bytes);
+    return launch;
+  };
+  Status status = forward(staged.p, within(plan_forward(staged.p, staged.launch)));
+  if (status && has_backward(staged.g)) {
+    Launch launch = staged.launch;
+    if constexpr (is_attention<decltype(w.p)>)
+      launch = within(plan_backward(staged.p, staged.g, launch));
+    status = backward(staged.p, staged.g, launch);
+  }
   if (status && staged.launch.on_gpu) w.memory.download();
   return status;
 }

@@ -127,11 +127,11 @@ __global__ void classify_dense_tiles(const __grid_constant__ Problem p) {
   const int row_tile = int(tile / p.key_tiles), key_tile = int(tile % p.key_tiles);
   const Range rows = {row_tile * p.Br, std::min((row_tile + 1) * p.Br, p.seq)};
   const Range keys = {key_tile * p.Bc, std::min((key_tile + 1) * p.Bc, p.seq_k)};
-  const bool by_head = (p.hidden.data && p.hidden.head) || (any_bias(p).data && any_bias(p).head);
+  const bool per_head = (p.hidden.data && p.hidden.head) || (any_bias(p).data && any_bias(p).head);
   const bool skipped = p.seen_through_ranges(table, row_tile, key_tile) == Visibility::hidden;
 
   Visibility result = Visibility::hidden;
-  for (int n = 0; !skipped && n < (by_head ? p.group : 1); n++) {
+  for (int n = 0; !skipped && n < (per_head ? p.group : 1); n++) {
     const int head = kv_head * p.group + n;
     const Visibility seen = std::min(seen_through_flags(p, batch, head, rows, keys),
                                      seen_through_bias(p, batch, head, rows, keys));

@@ -22,7 +22,8 @@ __global__ void merge(const __grid_constant__ Problem p, Output o_or_dk, Output 
   const int count = row < shape.all_rows(p.batch) ? p.kept_parts : 0;  // spare lanes only shuffle
   const auto* parts = reinterpret_cast<const float4*>(p.part_sums);
 
-  // This is the online softmax once more, so that the parts are read in one pass.
+  // This is the online softmax once more, so that the parts are read in one pass. A gradient's
+  // parts have m = 0 and l = 1, and so a weight of 1. m starts finite, as -inf - -inf would be NaN.
   float m = -FLT_MAX, sums[5] = {};  // four columns, and Σ w
   const auto weight = [&](float x) { return fast_exp2((x - m) * p.softmax_scale * log2_e); };
   const auto raise_m = [&](float other) {
@@ -51,7 +52,7 @@ __global__ void merge(const __grid_constant__ Problem p, Output o_or_dk, Output 
   const float factor = p.part_softmax && sums[4] != 0 ? 1 / sums[4] : 1;
   const auto head = unsigned(row / shape.rows);
   const int batch = int(head / shape.heads);
-  const Output to = batch < p.batch ? o_or_dk : dv;
+  const Output to = batch < p.batch ? o_or_dk : dv;  // dV's parts follow, as further batches
   T* out = address<T>(to, batch % p.batch, int(head % shape.heads), int(row % shape.rows), column);
   UNROLL for (int i = 0; i < 4; i++) {
     if (column + i < p.dim) store_global(out + i * to.column, round_to<T>(factor * sums[i]));
