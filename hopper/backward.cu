@@ -274,10 +274,7 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
     call.fail(Status::bad_input, "over 2^34 rows: split the batch");
   }
   const KeyArguments<D> a = {
-      .q = tensor_map(p.q, like_q(p), Block::Br, call),
-      .k = tensor_map(p.k, like_k(p), Block::Bc, call),
-      .v = tensor_map(p.v, like_k(p), Block::Bc, call),
-      .d_o = tensor_map(g.d_o, like_q(p), Block::Br, call),
+      .inputs = inputs(p, g.d_o, Block::Br, call),
       .dq = {{}, g.dq, p.seq, p.dim},
       .dk = destination(g.dk, like_k(p), call),
       .dv = destination(g.dv, like_k(p), call),

@@ -6,14 +6,9 @@ namespace flash::gpu::hopper {
 
 struct Extent {
   int batch, heads, rows, columns;
-  bool packed;
 };
-inline Extent like_q(const Attention& p) {
-  return {p.batch, p.heads, p.seq, p.dim, p.cu_seqlens_q != nullptr};
-}
-inline Extent like_k(const Attention& p) {
-  return {p.batch, p.kv_heads, p.seq_k, p.dim, p.cu_seqlens_k != nullptr};
-}
+inline Extent like_q(const Attention& p) { return {p.batch, p.heads, p.seq, p.dim}; }
+inline Extent like_k(const Attention& p) { return {p.batch, p.kv_heads, p.seq_k, p.dim}; }
 
 // The stride of an axis of length 1 means nothing, so it is replaced with one that TMA accepts.
 inline int64_t stride_bytes(int64_t stride, int length) { return length == 1 ? 16 : 2 * stride; }
@@ -73,21 +68,15 @@ inline auto find_tensor_map_encoder() {
 inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, Call& call) {
   CUtensorMap map = {};
   if (!call.running()) return map;
-  auto start = reinterpret_cast<uintptr_t>(view.data);
-  uint64_t sizes[] = {uint64_t(extent.columns), uint64_t(extent.rows), uint64_t(extent.heads),
-                      uint64_t(extent.batch)};
-  uint64_t strides[] = {uint64_t(stride_bytes(view.row, extent.rows)),
-                        uint64_t(stride_bytes(view.head, extent.heads)),
-                        uint64_t(stride_bytes(view.batch, extent.batch))};
-  if (extent.packed) {  // see `input_origin`
-    start -= extent.rows * strides[0];
-    sizes[3] = extent.rows + 1;
-    strides[2] = strides[0];
-  }
+  const uint64_t sizes[] = {uint64_t(extent.columns), uint64_t(extent.rows), uint64_t(extent.heads),
+                            uint64_t(extent.batch)};
+  const uint64_t strides[] = {uint64_t(stride_bytes(view.row, extent.rows)),
+                              uint64_t(stride_bytes(view.head, extent.heads)),
+                              uint64_t(stride_bytes(view.batch, extent.batch))};
   const uint32_t box[] = {panel_width, uint32_t(tile_rows), 1, 1}, every_element[] = {1, 1, 1, 1};
   static const auto encoder = find_tensor_map_encoder();
   const auto encode = [&] {
-    return encoder && encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, std::bit_cast<void*>(start),
+    return encoder && encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(view.data),
                               sizes, strides, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
                               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
@@ -101,8 +90,18 @@ inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, C
   return map;
 }
 
+inline int sm_count(Call& call) { return device_attribute(cudaDevAttrMultiProcessorCount, call); }
+
+// The forward has no dO.
+inline Inputs inputs(const Problem& p, const Input& d_o, int tile_rows, Call& call) {
+  return {{.q = tensor_map(p.q, like_q(p), tile_rows, call),
+           .d_o = d_o.data ? tensor_map(d_o, like_q(p), tile_rows, call) : CUtensorMap{},
+           .k = tensor_map(p.k, like_k(p), p.Bc, call),
+           .v = tensor_map(p.v, like_k(p), p.Bc, call)},
+          p.cu_seqlens_q ? call.take<InputMaps>(sm_count(call)) : nullptr};
+}
+
 inline Destination destination(const Output& view, Extent extent, Call& call) {
-  extent.packed = false;  // every token gets its result
   return {tensor_map(view_as<const void>(view), extent, 16, call), view, extent.rows,
           extent.columns};
 }
@@ -119,7 +118,5 @@ void zero(T* data, size_t count, Call& call) {
   const auto stream = static_cast<cudaStream_t>(call.launch.stream);
   if (data && call.running()) check(cudaMemsetAsync(data, 0, count * sizeof(T), stream), call);
 }
-
-inline int sm_count(Call& call) { return device_attribute(cudaDevAttrMultiProcessorCount, call); }
 
 }  // namespace flash::gpu::hopper

@@ -8,7 +8,7 @@ namespace flash::gpu::hopper {
 
 template <int D>
 struct KeyArguments {
-  CUtensorMap q, k, v, d_o;
+  Inputs inputs;
   Destination dq, dk, dv;
   Problem p;
   Gradients g;
@@ -50,43 +50,45 @@ struct KeyBlock {
     return {work.batch, work.head + schedule.head(t), work.kv_head, work.table};
   }
 
-  DEVICE void load_rows(const KeyArguments<D>& a, const Head& h, int row, unsigned t) {
-    const Coordinates from = query_origin(a.p, h) + row;
+  DEVICE void load_rows(const KeyArguments<D>& a, const InputMaps& maps, const Head& h, int row,
+                        unsigned t) {
+    const Coordinates from = query_at(a.p, h, row);
     const int64_t first_stat = a.stats.index(a.p, {h.batch, h.head, row});
     q_ring.fill(t, 2 * sizeof Q[0] + 2 * sizeof lse2[0], [&](Barrier& landed) {
-      Q[t % stages].load(a.q, from, landed);
-      dO[t % stages].load(a.d_o, from, landed);
+      Q[t % stages].load(maps.q, from, landed);
+      dO[t % stages].load(maps.d_o, from, landed);
       load_floats(lse2[t % stages], a.stats.lse2 + first_stat, landed);
       load_floats(delta[t % stages], a.stats.delta + first_stat, landed);
     });
   }
 
-  DEVICE void load_keys(const KeyArguments<D>& a, const WorkTile& work, unsigned n) {
+  DEVICE void load_keys(const KeyArguments<D>& a, const InputMaps& maps, unsigned n) {
+    const WorkTile& work = schedule.work(n);
     if (fused) a.sums.wait_for_slot(sum_head(a, work));  // the work must not start without one
-    const Coordinates from = key_origin(a.p, work) + work.tile * Bc;
+    const Coordinates from = key_at(a.p, work, work.tile * Bc);
     kv_ring.fill(n, 2 * sizeof K[0], [&](Barrier& landed) {
-      K[n % kv_stages].load(a.k, from, landed);
-      V[n % kv_stages].load(a.v, from, landed);
+      K[n % kv_stages].load(maps.k, from, landed);
+      V[n % kv_stages].load(maps.v, from, landed);
     });
   }
 
   // With one buffer, K and V can only come as far as L2 while the work tile before finishes.
-  DEVICE void prefetch_keys(const KeyArguments<D>& a, const WorkTile& work) {
-    const Coordinates from = key_origin(a.p, work) + work.tile * Bc;
+  DEVICE void prefetch_keys(const InputMaps& maps, Coordinates from) {
     if (!elected()) return;
-    K[0].prefetch(a.k, from);
-    V[0].prefetch(a.v, from);
+    K[0].prefetch(maps.k, from);
+    V[0].prefetch(maps.v, from);
   }
 
   DEVICE void produce(const KeyArguments<D>& a) {
+    const InputMaps& maps = a.inputs.for_this_block(a.p);
     schedule.follow(q_ring, [&](unsigned n, unsigned t, Step step, bool first) {
       const WorkTile& work = schedule.work(n);
-      if (first && kv_stages > 1) load_keys(a, work, n);
-      if (first && kv_stages == 1) prefetch_keys(a, work);
-      load_rows(a, head_of(n, t), step.tile * Br, t);
+      if (first && kv_stages > 1) load_keys(a, maps, n);
+      if (first && kv_stages == 1) prefetch_keys(maps, key_at(a.p, work, work.tile * Bc));
+      load_rows(a, maps, head_of(n, t), step.tile * Br, t);
       if (variant == Variant::dense && step.dense)
         prefetch_dense(a.p, head_of(n, t), step.tile * Br, work.tile * Bc);
-      if (first && kv_stages == 1) load_keys(a, work, n);
+      if (first && kv_stages == 1) load_keys(a, maps, n);
     });
   }
 };

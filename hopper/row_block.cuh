@@ -51,7 +51,7 @@ inline Dealer deal_triangle(const Problem& p, int blocks) {
 }
 
 struct RowArguments {
-  CUtensorMap q, d_o, k, v;
+  Inputs inputs;
   Destination result;
   Problem p;
   Dealer dealer;
@@ -89,13 +89,13 @@ struct RowBlock {
     return p.first_row + work.tile * Br + 16 * (warp() - 4);
   }
 
-  DEVICE void load_rows(const RowArguments& a, const WorkTile& work, unsigned n) {
-    const Coordinates first = query_origin(a.p, work) + (a.p.first_row + work.tile * Br);
+  DEVICE void load_rows(const Problem& p, const InputMaps& maps, const WorkTile& work, unsigned n) {
+    const Coordinates first = query_at(p, work, p.first_row + work.tile * Br);
     ROLLED for (int i = 0; i < consumers; i++) {
       auto& tiles = Q[i][n % q_stages];
       q_ring[i].fill(n, sizeof tiles, [&](Barrier& landed) {
-        tiles[0].load(a.q, first + i * warpgroup_rows, landed);
-        if constexpr (row_inputs == 2) tiles[1].load(a.d_o, first + i * warpgroup_rows, landed);
+        tiles[0].load(maps.q, first + i * warpgroup_rows, landed);
+        if constexpr (row_inputs == 2) tiles[1].load(maps.d_o, first + i * warpgroup_rows, landed);
       });
     }
   }
@@ -112,18 +112,20 @@ struct RowBlock {
   // A new Q comes first if it has a buffer of its own, and later if it must wait for the old one's.
   DEVICE void produce(const RowArguments& a) {
     const Problem& p = a.p;
+    const InputMaps& maps = a.inputs.for_this_block(p);
     schedule.follow(k_ring, [&](unsigned n, unsigned t, Step step, bool first) {
       const WorkTile& work = schedule.work(n);
       const int key = step.tile * Bc;
-      const Coordinates from = key_origin(p, work) + key;
-      if (first && q_stages > 1) load_rows(a, work, n);
+      const Coordinates from = key_at(p, work, key);
+      if (first && q_stages > 1) load_rows(p, maps, work, n);
       k_ring.fill(t, sizeof K[0] + alibi * sizeof key_bias[0], [&](Barrier& landed) {
         if (alibi)
           load_floats(key_bias[t % bias_stages], a.alibi + bias_entry(p, work) + key, landed);
-        K[t % stages].load(a.k, from, landed);
+        K[t % stages].load(maps.k, from, landed);
       });
-      if (first && q_stages == 1) load_rows(a, work, n);
-      v_ring.fill(t, sizeof V[0], [&](Barrier& landed) { V[t % stages].load(a.v, from, landed); });
+      if (first && q_stages == 1) load_rows(p, maps, work, n);
+      v_ring.fill(t, sizeof V[0],
+                  [&](Barrier& landed) { V[t % stages].load(maps.v, from, landed); });
       if (step.partial && p.tables.ranges) fetch_ranges(p, work, key);
       if (variant == Variant::dense && step.dense) prefetch_dense(p, work, work.tile * Br, key);
     });
@@ -159,7 +161,6 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
 template <class Consumer, class Block = Consumer::Block>
 Problem launch_row_blocks(const Attention& attention, const Output& result, Call& call,
                           const GradientArguments& backward = {}) {
-  const Input& d_o = backward.g.d_o;
   const int sms = sm_count(call);
   const Tiling tiling = {.loop = Loop::over_keys,
                          .Br = Block::Br,
@@ -184,16 +185,12 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
   }
   // The kernel that adds ALiBi itself takes the table away from `apply_mask`.
   const float* alibi = Block::alibi ? std::exchange(p.tables.key_bias, nullptr) : nullptr;
-  const RowArguments arguments = {
-      .q = tensor_map(p.q, like_q(p), warpgroup_rows, call),
-      .d_o = d_o.data ? tensor_map(d_o, like_q(p), warpgroup_rows, call) : CUtensorMap{},
-      .k = tensor_map(p.k, like_k(p), Block::Bc, call),
-      .v = tensor_map(p.v, like_k(p), Block::Bc, call),
-      .result = destination(result, like_q(p), call),
-      .p = p,
-      .dealer = dealer,
-      .alibi = alibi,
-      .backward = backward};
+  const RowArguments arguments = {.inputs = inputs(p, backward.g.d_o, warpgroup_rows, call),
+                                  .result = destination(result, like_q(p), call),
+                                  .p = p,
+                                  .dealer = dealer,
+                                  .alibi = alibi,
+                                  .backward = backward};
   const int threads = (1 + Block::consumers) * warpgroup_size;
   const Grid grid = {std::min(p.work_tiles, sms), threads, sizeof(Block)};
   launch(row_kernel<Consumer>, grid, call, arguments);

@@ -14,23 +14,45 @@ struct Coordinates {
   DEVICE Coordinates operator+(int rows) const { return {batch, head, row + rows}; }
 };
 
-// Where row 0 of one head of an input is. TMA takes a tensor's length from its map, but only the
-// GPU knows how many packed tokens are real. So a packed input's map (see host.cuh) starts `length`
-// rows early, and uses its batch axis to step by rows. The real tokens then end where the map does.
-//
-//     memory                                     [ real tokens | NaN ]
-//     the map at batch 0     [ . . . . . . . . . ]
-//     at batch `real`                      [ . .   real tokens ] and then zeros
-DEVICE Coordinates input_origin(const Problem& p, const int32_t* cu_seqlens, int length, int batch,
-                                int head) {
-  const int real = real_tokens(p, cu_seqlens, length);
-  return {cu_seqlens ? real : batch, head, length - real};
+struct InputMaps {
+  CUtensorMap q, d_o, k, v;
+};
+
+// Tokens after the last packed sequence must arrive as zeros, and only the GPU knows where they
+// start. So each block's producer makes its own copies of the maps, and has them end there.
+struct Inputs {
+  InputMaps maps;
+  InputMaps* copies;  // null unless the sequences are packed
+
+  DEVICE const InputMaps& for_this_block(const Problem& p) const {
+    if (!copies) return maps;
+    auto* mine = reinterpret_cast<CUtensorMap*>(copies + blockIdx.x);
+    const int rows = lane() < 2 ? real_rows(p) : real_keys(p);
+    reinterpret_cast<uint4*>(mine)[lane()] = reinterpret_cast<const uint4*>(&maps)[lane()];
+    __syncwarp();
+    if (lane() < 4) {
+      asm volatile(
+          "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 1, %1;"
+          "fence.proxy.tensormap::generic.release.gpu;" ::"l"(mine + lane()),
+          "r"(std::max(rows, 1))
+          : "memory");
+    }
+    __syncwarp();
+    UNROLL for (int i = 0; i < 4; i++) {
+      asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(mine + i)
+                   : "memory");
+    }
+    return copies[blockIdx.x];
+  }
+};
+
+// Where a tile of an input starts. A map cannot be empty, so if no packed token is real, every tile
+// is taken from past the last batch, which gives zeros too.
+DEVICE Coordinates query_at(const Problem& p, const Head& h, int row) {
+  return {h.batch + (real_rows(p) == 0), h.head, row};
 }
-DEVICE Coordinates query_origin(const Problem& p, const Head& h) {
-  return input_origin(p, p.cu_seqlens_q, p.seq, h.batch, h.head);
-}
-DEVICE Coordinates key_origin(const Problem& p, const Head& h) {
-  return input_origin(p, p.cu_seqlens_k, p.seq_k, h.batch, h.kv_head);
+DEVICE Coordinates key_at(const Problem& p, const Head& h, int key) {
+  return {h.batch + (real_keys(p) == 0), h.kv_head, key};
 }
 
 // A box of a tensor, as its map defines it. What lies outside the tensor arrives as zeros.

@@ -1,5 +1,6 @@
 // Hard cases that only a GPU has: streams, graphs, and tensors of more than 2³¹ elements.
 #ifdef FLASH_CUDA
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
@@ -39,6 +40,46 @@ struct OnSideStream {
   Trial trial;
   cli::Staged<AttentionWorkload> staged;
   cudaStream_t stream = nullptr;
+};
+
+// The driver's functions are looked up, since the tests do not link with it.
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
+}
+
+#define DRIVER(function) driver_function<decltype(function)>(#function)
+
+// One page of GPU memory with no memory on either side, so that even a stray read is a fault.
+struct FencedPage {
+  static constexpr size_t bytes = 2 << 20;
+
+  FencedPage() {
+    CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                .location = {CU_MEM_LOCATION_TYPE_DEVICE}};
+    REQUIRE_CUDA(cudaGetDevice(&kind.location.id));
+    const CUmemAccessDesc access = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    REQUIRE(DRIVER(cuMemAddressReserve)(&reserved, 3 * bytes, 0, 0, 0) == CUDA_SUCCESS);
+    REQUIRE(DRIVER(cuMemCreate)(&memory, bytes, &kind, 0) == CUDA_SUCCESS);
+    REQUIRE(DRIVER(cuMemMap)(reserved + bytes, bytes, 0, memory, 0) == CUDA_SUCCESS);
+    REQUIRE(DRIVER(cuMemSetAccess)(reserved + bytes, bytes, &access, 1) == CUDA_SUCCESS);
+  }
+  ~FencedPage() {
+    DRIVER(cuMemUnmap)(reserved + bytes, bytes);
+    DRIVER(cuMemRelease)(memory);
+    DRIVER(cuMemAddressFree)(reserved, 3 * bytes);
+  }
+
+  // Copies a contiguous tensor to the very start of the page, or to its very end.
+  const void* hold(const Tensor& tensor, bool at_end) const {
+    const size_t size = tensor.shape[0] * tensor.view.batch * size_of(tensor.dtype);
+    char* copy = std::bit_cast<char*>(reserved) + (at_end ? 2 * bytes - size : bytes);
+    cli::gpu_copy(copy, static_cast<const char*>(tensor.view.data), size);
+    return copy;
+  }
+
+  CUdeviceptr reserved = 0;
+  CUmemGenericAllocationHandle memory = 0;
 };
 
 // One batch of a tensor on the host, and room on the GPU for many, of which it is the last.
@@ -144,10 +185,29 @@ TEST_ON_GPUS("deterministic gradients keep their bits under every mask, beside a
   });
 }
 
-// The driver's functions are looked up, since the tests do not link with it.
-template <class Function>
-Function* driver_function(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
+// TMA touches the start of a tensor map even when it only fills a tile with zeros.
+TEST_ON_GPUS("nothing is read before or after an input") {
+  const std::vector<Case> cases = {
+      {.seq = 33, .seq_k = 289, .dim = 16, .causal = true, .sequences = 7},
+      {.heads = 2, .seq = 70, .dim = 128, .sequences = 3},
+      {.seq = 2500, .dim = 80, .sequences = 2},
+      {.batch = 2, .heads = 2, .seq = 200, .dim = 24, .causal = true},
+      {.heads = 4, .kv_heads = 1, .seq = 1, .seq_k = 1001, .dim = 200}};
+  for_each_case(cases, [&](const Case& c) {
+    for (const bool at_end : {false, true}) {
+      OnSideStream w(c, backend);
+      const Tensors t = w.trial.tensors();
+      const FencedPage q, k, v, d_o;
+      w.staged.p.q.data = q.hold(t.q, at_end);
+      w.staged.p.k.data = k.hold(t.k, at_end);
+      w.staged.p.v.data = v.hold(t.v, at_end);
+      w.staged.g.d_o.data = d_o.hold(t.d_o, at_end);
+      REQUIRE_CUDA(cudaDeviceSynchronize());
+      w.enqueue();
+      w.fetch();
+      expect_right(w.trial);
+    }
+  });
 }
 
 TEST_ON_GPUS("a caller's own context stays current") {

@@ -253,7 +253,7 @@ TEST_ON_EVERY_BACKEND("empty sequences in a pack") {
 
 TEST_ON_EVERY_BACKEND("tokens after the last packed sequence may hold anything") {
   const int longer = backend == Backend::emulated ? 70 : 3300;  // for hopper's fused backward
-  for (const auto& [first, end] : {std::pair{0, 70}, std::pair{3, longer}}) {
+  for (const auto& [first, end] : {std::pair{0, 70}, std::pair{3, longer}, std::pair{0, 0}}) {
     for (const bool causal : {false, true}) {
       const int seq = end + 5;
       const Case c = {
@@ -261,7 +261,8 @@ TEST_ON_EVERY_BACKEND("tokens after the last packed sequence may hold anything")
       CAPTURE(describe(c));
       Trial clean(c), spoilt(c);
       for (Trial* trial : {&clean, &spoilt}) {
-        const int32_t* cuts = array_of<int32_t>(trial->memory, {1, 1, 1, 3}, {first, 20, end}).data;
+        const std::vector<int32_t> starts = {first, std::min(20, end), end};
+        const int32_t* cuts = array_of(trial->memory, {1, 1, 1, 3}, starts).data;
         trial->p.cu_seqlens_q = trial->p.cu_seqlens_k = cuts;
         trial->p.sequences = 2;
       }

@@ -190,6 +190,8 @@ class VisibleTiles {
 DEVICE int real_tokens(const Problem& p, const int32_t* cu_seqlens, int length) {
   return cu_seqlens ? std::clamp(load_global(cu_seqlens + p.sequences), 0, length) : length;
 }
+DEVICE int real_rows(const Problem& p) { return real_tokens(p, p.cu_seqlens_q, p.seq); }
+DEVICE int real_keys(const Problem& p) { return real_tokens(p, p.cu_seqlens_k, p.seq_k); }
 
 inline bool has_dense_bias(const Attention& p) { return any_bias(p).data && any_bias(p).row != 0; }
 inline bool has_alibi(const Attention& p) {

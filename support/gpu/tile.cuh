@@ -48,13 +48,13 @@ bool is_in_chunks(const Input& view, int columns) {
 // One head of a tensor that has a row for each query (Q, O, dO, dQ), or for each key (the rest).
 template <class T, class Stored>
 DEVICE auto query_matrix(const View<Stored>& view, const Problem& p, const Head& h) {
-  const int rows = std::is_const_v<Stored> ? real_tokens(p, p.cu_seqlens_q, p.seq) : p.seq;
+  const int rows = std::is_const_v<Stored> ? real_rows(p) : p.seq;
   auto* data = address<T>(view, h.batch, h.head, 0);
   return Matrix<std::remove_pointer_t<decltype(data)>>{data, view.row, view.column, rows, p.dim};
 }
 template <class T, class Stored>
 DEVICE auto key_matrix(const View<Stored>& view, const Problem& p, const Head& h) {
-  const int rows = std::is_const_v<Stored> ? real_tokens(p, p.cu_seqlens_k, p.seq_k) : p.seq_k;
+  const int rows = std::is_const_v<Stored> ? real_keys(p) : p.seq_k;
   auto* data = address<T>(view, h.batch, h.kv_head, 0);
   return Matrix<std::remove_pointer_t<decltype(data)>>{data, view.row, view.column, rows, p.dim};
 }
