@@ -179,6 +179,9 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
   if (triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20) {
     p.mixed_heads = p.batch * p.heads_in_batch;
     dealer = deal_triangle(p, sms);
+  } else if (triangle && p.strips <= 2) {  // two rounds give each block a long tile and a short one
+    p.mixed_heads = 1;
+    dealer.triangle = true;
   } else if ((p.causal || p.tables.count()) && p.work_tiles > sms) {
     dealer.counter = call.take<int>(1);
     zero(dealer.counter, 1, call);

@@ -263,6 +263,9 @@ TEST_ON_GPUS("causal problems with one to six work tiles for each SM") {
     cases.push_back(cases.back());
     cases.back().bias = by_head_and_key;  // which has a kernel of its own
   }
+  for (const int seq : {100, 250}) {  // one or two tiles a head, and too many heads for L2
+    cases.push_back({.batch = 7, .heads = 51, .seq = seq, .dim = 128, .causal = true});
+  }
   expect_right(cases, backend);
 }
 

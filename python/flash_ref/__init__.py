@@ -87,8 +87,8 @@ def attention(
     masks = _check.masks(ranges, bias, cu_seqlens_q, cu_seqlens_k, sizes, q)
     options = _check.options(sizes[3], scale, causal, False, deterministic, backend)
     output = _ops.attention_forward((q, k, v), masks, options, return_lse, call, given)
-    if packed:
-        output = (output[0][0], output[1][0]) if return_lse else output[0]
+    if packed:  # indexing would do the same, but its derivative copies the gradient
+        output = tuple(x.squeeze(0) for x in output) if return_lse else output.squeeze(0)
     return output  # type: ignore[no-any-return]
 
 

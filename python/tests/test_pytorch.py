@@ -141,18 +141,36 @@ def test_a_repeated_call_reads_its_own_values_and_settings(randn):
         assert_close(o.transpose(1, 2), scores.softmax(-1) @ x, atol=3e-5, rtol=3e-5)
 
 
+class Operators(TorchDispatchMode):
+    """Notes each operator that makes more than a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen += [] if operator.is_view else [operator]
+        return operator(*args, **(kwargs or {}))
+
+
+def test_a_packed_calls_gradients_are_not_copied(device, randn):
+    q, k, v = (randn(9, 2, 8).requires_grad_() for _ in range(3))
+    starts = torch.tensor([0, 4, 9], dtype=torch.int32, device=device)
+    packed = partial(attention, q, k, v, cu_seqlens_q=starts, cu_seqlens_k=starts)
+    for outputs in [packed()], packed(return_lse=True):
+        gradients = [torch.ones_like(x) for x in outputs]
+        with Operators() as operators:
+            torch.autograd.grad(outputs, (q, k, v), gradients)
+        assert operators.seen == [torch.ops.flash_ref.attention_backward.default]
+
+
 @pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16])
 def test_a_bool_mask_and_a_16_bit_bias_are_not_copied(randn, kind):
-    class Operators(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.append(operator)
-            return operator(*args, **(kwargs or {}))
-
-    x, seen = randn(1, 2, 9, 8, dtype=torch.bfloat16), []
+    x = randn(1, 2, 9, 8, dtype=torch.bfloat16)
     mask = randn(1, 2, 9, 9).relu().to(kind)
-    with Operators():
+    with Operators() as operators:
         o = scaled_dot_product_attention(x, x, x, mask)
-    assert seen == [torch.ops.flash_ref.attention_forward.default]
+    assert operators.seen == [torch.ops.flash_ref.attention_forward.default]
     bias = mask.float().log() if kind == torch.bool else mask.float()
     assert_close(o, scaled_dot_product_attention(x, x, x, bias))
 
