@@ -146,11 +146,11 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 	@grep -v -e '^ptxas info' -e 'bytes stack frame' $(@:.o=.log) >&2 || true
 	@! grep -e 'Potential Performance Loss' -e 'is injected' $(@:.o=.log) >&2 || [ -z '$(WERROR)' ]
 
-# Parsing, printing and the tests gain nothing from -O2. Much of their compile time would go to
+# Parsing, printing and the tests gain nothing from -O2. Much of the tests' compile time would go to
 # the standard headers, so those are compiled once, ahead.
-plain := $(filter-out $(checker),$(cli)) $(call objects,main.cpp) $(tests)
-$(plain): own_flags = -O1 -include $(BUILD)/standard.h -isystem $(BUILD)/include
-$(plain): $(BUILD)/standard.h.gch
+$(filter-out $(checker),$(cli)) $(call objects,main.cpp): own_flags = -O1
+$(tests): own_flags = -O1 -include $(BUILD)/standard.h -isystem $(BUILD)/include
+$(tests): $(BUILD)/standard.h.gch
 $(BUILD)/standard.h.gch: $(BUILD)/cxx.settings
 	printf '#include <%s>\n' algorithm chrono cmath filesystem functional future map memory \
 	  optional set span sstream string vector > $(@:.gch=)
