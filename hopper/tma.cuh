@@ -79,7 +79,8 @@ DEVICE void prefetch_dense(const Problem& p, const Head& h, int first_row, int k
     if (!view.data || view.column != 1) return;
     ROLLED for (int row = first_row + lane(); row < rows_end; row += warp_size) {
       ROLLED for (int k = key; k < keys_end; k += 128 / sizeof(T)) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(address<T>(view, h.batch, h.head, row, k)));
+        const T* line = address<T>(view, h.batch, h.head, row, k);
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
       }
     }
   };
