@@ -142,14 +142,14 @@ def test_a_repeated_call_reads_its_own_values_and_settings(randn):
 
 
 class Operators(TorchDispatchMode):
-    """Notes each operator that makes more than a view."""
+    """Notes each operator that runs."""
 
     def __init__(self):
         super().__init__()
         self.seen = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen += [] if operator.is_view else [operator]
+        self.seen.append(operator)
         return operator(*args, **(kwargs or {}))
 
 
@@ -161,7 +161,8 @@ def test_a_packed_calls_gradients_are_not_copied(device, randn):
         gradients = [torch.ones_like(x) for x in outputs]
         with Operators() as operators:
             torch.autograd.grad(outputs, (q, k, v), gradients)
-        assert operators.seen == [torch.ops.flash_ref.attention_backward.default]
+        work = [operator for operator in operators.seen if not operator.is_view]
+        assert work == [torch.ops.flash_ref.attention_backward.default]
 
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16])
