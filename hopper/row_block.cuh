@@ -9,8 +9,8 @@
 
 namespace flash::gpu::hopper {
 
-// Which work tile a block takes n-th. Equal ones are dealt out in turn, and those whose lengths the
-// host cannot know come from an atomic counter.
+// Which work tile a block takes n-th. Equal ones are dealt out in turn, and so are those of a small
+// causal problem. Any others of unequal length come from an atomic counter.
 //
 // Causal lengths fall steadily, so dealing left to right and back gives each block the same sum.
 // But an odd last round would leave most SMs idle, and with few rounds that shows. So the blocks

@@ -26,6 +26,7 @@ struct Inputs {
 
   DEVICE const InputMaps& for_this_block(const Problem& p) const {
     if (!copies) return maps;
+    // Each lane copies 16 bytes. Lanes 0 to 3 then set axis 1, the rows, of one map each.
     auto* mine = reinterpret_cast<CUtensorMap*>(copies + blockIdx.x);
     const int rows = lane() < 2 ? real_rows(p) : real_keys(p);
     reinterpret_cast<uint4*>(mine)[lane()] = reinterpret_cast<const uint4*>(&maps)[lane()];
