@@ -24,8 +24,9 @@
 //   - Shared memory starts as garbage, which on the emulator is NaN, and 0 × NaN is NaN.
 //
 // Budget: 350,000 bytes of global memory traffic for one head of seq 256. That is enough to move Q,
-// O and lse once, and to read K and V once for each block. The grader is `make judge`.
-// It does not grade coalescing or the skipping of causal tiles, which show only in a GPU's time.
+// O and lse once, and to read K and V once for each block. Under `causal`, at most 75% as much, so
+// hidden tiles must be skipped. And 26,000 sectors of 32 bytes, so the loads of K and V must
+// coalesce. The grader is `make judge`.
 #include <cassert>
 #include <cmath>
 

@@ -25,7 +25,8 @@
 //
 // Budget: 700,000 bytes of global memory traffic for one head of seq 256, where an atomicAdd counts
 // as one write. That allows each block one read of Q, dO, lse and delta, and one atomicAdd for each
-// element of dq. The grader is `make judge`.
+// element of dq. Under `causal`, at most 80% as much, so hidden tiles must be skipped. The grader
+// is `make judge`.
 #include <cassert>
 #include <cmath>
 

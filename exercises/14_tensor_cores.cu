@@ -32,8 +32,9 @@
 // of each: load the next K and V while you use these, with one barrier a step, as in exercise 11.
 //
 // Budget: 350,000 bytes of global memory traffic for one head of seq 256, which lets each block
-// read K and V once. No bank conflicts, and the matmuls must use mma. The grader is `make judge`,
-// which does not count barriers.
+// read K and V once, and at most 75% as much under `causal`. No bank conflicts, and 20 barriers for
+// the four blocks together. The matmuls must use mma, and run while the next tile is on its way.
+// The grader is `make judge`.
 #include <cuda_bf16.h>
 
 #include <cassert>

@@ -116,8 +116,10 @@ if [ "${2-}" = solution ]; then
 fi
 
 case $number in
-  12) run_judge --dim 32 --passes forward --forward-budget 350000 ;;
-  13) run_judge --dim 32 --passes both --backward-budget 700000 ;;
-  14) run_judge --dim 64 --passes forward --forward-budget 350000 --conflict-budget 0 --needs-mma ;;
+  12) run_judge --dim 32 --passes forward --forward-budget 350000 --causal-budget 75 \
+    --sector-budget 26000 ;;
+  13) run_judge --dim 32 --passes both --backward-budget 700000 --causal-budget 80 ;;
+  14) run_judge --dim 64 --passes forward --forward-budget 350000 --causal-budget 75 \
+    --conflict-budget 0 --barrier-budget 20 --needs-mma --needs-prefetch ;;
   *) run_grader ;;
 esac

@@ -4,7 +4,9 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "exercises/judge/judge.h"
@@ -17,7 +19,7 @@ namespace {
 using flash::cli::concat;
 using namespace flash::emulated;
 
-constexpr int word_bytes = 4;
+constexpr int word_bytes = 4, sector_bytes = 32;
 constexpr size_t default_shared_limit = 48 << 10;
 
 // One access to some bytes of a word. A site whose line is 0 holds an instruction's address.
@@ -89,6 +91,29 @@ std::string element_at(const Region& region, const void* address) {
   return concat(region.element_bytes == 1 ? "byte " : "element ", element, " of ", region.name);
 }
 
+// Global memory moves in sectors, and a warp's request costs one for each that its lanes touch. The
+// lanes run one after another, so a request is put back together from each lane's n-th access at
+// one place in the code.
+class Requests {
+ public:
+  void start_over() { warp_ = -1; }
+
+  bool touches_new_sector(const void* address, Site site) {
+    const int warp = thread_in_block / lanes_per_warp, lane = thread_in_block % lanes_per_warp;
+    if (std::exchange(warp_, warp) != warp) by_site_.clear();
+    auto& [accesses, sectors] = by_site_[{site.file, site.line}];
+    const size_t n = accesses[lane]++, sector = uintptr_t(address) / sector_bytes;
+    if (n == sectors.size()) sectors.emplace_back();
+    sectors[n][lane] = sector;
+    return std::ranges::count(sectors[n], sector) == 1;
+  }
+
+ private:
+  using PerLane = std::array<size_t, lanes_per_warp>;
+  int warp_ = -1;
+  std::map<std::pair<const char*, int>, std::pair<PerLane, std::vector<PerLane>>> by_site_;
+};
+
 class Monitor final : public Observer {
  public:
   Monitor() { shared_memory = dynamic_.data; }
@@ -101,7 +126,7 @@ class Monitor final : public Observer {
     conflicts_.clear();
     unwritten_region_ = nullptr;
     has_partial_tile_ = arguments.seq % 128 != 0;
-    counts_banks_ = measures != nullptr;
+    counts_requests_ = measures && !arguments.causal;  // it is slow, and once is enough
     settings.may_return_early = true;
     settings.observer = this;
     pass(arguments);
@@ -140,7 +165,10 @@ class Monitor final : public Observer {
 
   void on_event(Event event) override {
     settle_races();
-    if (event == mma) ++counts_.mma;
+    counts_.mma += event == mma;
+    counts_.overlapped_mma += event == mma && !copies_in_flight().empty();
+    counts_.barriers += event == barrier;
+    if (event == barrier || event == block_starts) requests_.start_over();
     if (event == warp_meets) meeting_time_ = ++now_;
     if (event == barrier) barrier_time_ = ++now_;
     if (event != block_starts) return;
@@ -159,7 +187,7 @@ class Monitor final : public Observer {
   // Most reads are of a tile that another thread has just read, and need no second look.
   bool is_repeated_read(const Region& region, const char* address, size_t bytes) const {
     const size_t offset = address - region.data;
-    if (counts_banks_ || region.kind != Region::shared || offset >= region.bytes) return false;
+    if (counts_requests_ || region.kind != Region::shared || offset >= region.bytes) return false;
     if (bytes > word_bytes || (offset & (bytes - 1)) != 0) return false;
     const Word& word = region.words[offset / word_bytes];
     return word.read.time == now_ && word.write.time < barrier_time_;
@@ -179,9 +207,10 @@ class Monitor final : public Observer {
     }
     if (region->kind == Region::shared) {
       if (region->last_launch != launch_time_) claim_shared(*region);
-      if (counts_banks_) record_banks(offset, bytes, site);
+      if (counts_requests_) record_banks(offset, bytes, site);
     } else {
       (is_write(access) ? counts_.bytes_written : counts_.bytes_read) += int64_t(bytes);
+      if (counts_requests_) counts_.sectors += requests_.touches_new_sector(address, site);
       if (region->kind == Region::input) return;
     }
     stamp.bytes = ((1 << std::min<size_t>(bytes, word_bytes)) - 1) << offset % word_bytes;
@@ -316,10 +345,11 @@ class Monitor final : public Observer {
   Region& dynamic_ =
       add_region("dynamic shared memory", Region::shared, Settings().shared_memory_limit, 1);
   uint32_t now_ = 0, launch_time_ = 0, block_time_ = 0, barrier_time_ = 0, meeting_time_ = 0;
-  bool in_kernel_ = false, has_partial_tile_ = false, counts_banks_ = false;
+  bool in_kernel_ = false, has_partial_tile_ = false, counts_requests_ = false;
   size_t static_bytes_ = 0;
   Measures counts_ = {};
   std::map<std::pair<const char*, int>, int64_t> conflicts_;  // by site
+  Requests requests_;
   std::vector<Race> races_;
   const Region* unwritten_region_ = nullptr;
   Stamp unwritten_read_;

@@ -29,20 +29,19 @@ const char* const usage =
     "Usage: make judge KERNEL=my.cu ARGS='OPTIONS'. docs/judge.md explains the options:\n"
     "  --dim N  --dtype bf16|fp16|fp32  --passes forward|both  --emulator  --gpu  --json\n"
     "  --seq N  --heads N  --causal  --time-limit SECONDS\n"
-    "  --forward-budget BYTES  --backward-budget BYTES  --conflict-budget N  --needs-mma";
+    "  --forward-budget BYTES  --backward-budget BYTES  --causal-budget PERCENT\n"
+    "  --sector-budget N  --conflict-budget N  --barrier-budget N  --needs-mma  --needs-prefetch";
 const char* const pass_names[] = {"forward", "backward"};
-constexpr int counted_seq = 256;  // the emulator counts during the first trial of this length
+constexpr int counted_seq = 256;  // the emulator counts during the trials of this length
 
 // -1 means that an option was not given.
-std::map<std::string, int64_t> numbers = {{"--dim", -1},
-                                          {"--seq", 2048},
-                                          {"--heads", 32},
-                                          {"--time-limit", 20},
-                                          {"--forward-budget", -1},
-                                          {"--backward-budget", -1},
-                                          {"--conflict-budget", -1}};
+std::map<std::string, int64_t> numbers = {
+    {"--dim", -1},           {"--seq", 2048},          {"--heads", 32},
+    {"--time-limit", 20},    {"--forward-budget", -1}, {"--backward-budget", -1},
+    {"--causal-budget", -1}, {"--sector-budget", -1},  {"--conflict-budget", -1},
+    {"--barrier-budget", -1}};
 std::map<std::string, bool> flags = {
-    {"--causal", false}, {"--needs-mma", false}, {"--help", false}};
+    {"--causal", false}, {"--needs-mma", false}, {"--needs-prefetch", false}, {"--help", false}};
 std::string passes;
 const char* program = nullptr;
 
@@ -51,7 +50,7 @@ struct Trial {
   bool causal;
   float scale, spread, lead, level;
   std::string name, causes[2];
-  bool measured = false;
+  Measures* measures = nullptr;  // one for each pass, if this trial is measured
 };
 
 // The child process keeps this up to date, in memory that it shares with its parent.
@@ -61,7 +60,7 @@ struct Report {
   bool refused;  // it gave up without a result, as a kernel does for a head size that it lacks
   char fault[1000], cause[1000];
   const void* last_instruction;
-  Measures measures[2];
+  Measures measures[2], causal_measures[2];
 };
 Report* report = nullptr;
 
@@ -214,7 +213,7 @@ void run_trial(const Trial& trial, int dim) {
     report->in_backward = pass == 1;
     start_watchdog();
     const std::string suspicion =
-        run(pass == 1, arguments, trial.measured ? &report->measures[pass] : nullptr);
+        run(pass == 1, arguments, trial.measures ? &trial.measures[pass] : nullptr);
     const itimerval never = {};
     setitimer(ITIMER_PROF, &never, nullptr);
     alarm(0);
@@ -277,6 +276,12 @@ bool supervise(const std::vector<Trial>& trials, int dim) {
   return report->finished;
 }
 
+// A pass's traffic under the causal mask, beside its traffic with no mask.
+int64_t causal_percent(int pass) {
+  const int64_t unmasked = std::max<int64_t>(report->measures[pass].bytes(), 1);
+  return flash::ceil_div(100 * report->causal_measures[pass].bytes(), unmasked);
+}
+
 void print_measures(const Trial& trial, int dim) {
   print(concat(is_gpu ? "Timed" : "Counted", " at heads ", trial.heads, ", seq ", trial.seq,
                ", dim ", dim, trial.causal ? ", causal:" : ":"));
@@ -292,38 +297,44 @@ void print_measures(const Trial& trial, int dim) {
       line += "yours " + speed(m.ms) + ", ours " + speed(m.our_ms);
       line += formatted(": %.3g times our time", m.ms / m.our_ms);
     } else {
-      line += concat("reads ", bytes_text(m.bytes_read), " and writes ",
-                     bytes_text(m.bytes_written), "; ", m.shared_accesses, " shared accesses, ",
-                     m.bank_conflicts, " bank conflicts", m.worst_conflicts);
+      line +=
+          concat("reads ", bytes_text(m.bytes_read), " and writes ", bytes_text(m.bytes_written),
+                 ", in ", m.sectors, " sectors; ", causal_percent(pass), "% as much if causal\n",
+                 padded("", 12), m.barriers, " barriers, ", m.shared_accesses, " shared accesses, ",
+                 m.bank_conflicts, " bank conflicts", m.worst_conflicts);
     }
     print(line);
   }
 }
 
-bool meets_budgets() {
-  for (int pass = 0; pass < pass_count() && !is_gpu; ++pass) {
-    const Measures& m = report->measures[pass];
-    const auto exceeds = [&](int64_t used, const char* what, const std::string& option) {
-      if (numbers[option] < 0 || used <= numbers[option]) return std::string();
-      return concat("The ", pass_names[pass], " pass has ", used, what, ", and the budget is ",
-                    numbers[option]);
-    };
-    const std::string traffic = exceeds(m.bytes_read + m.bytes_written, " bytes of traffic",
-                                        concat("--", pass_names[pass], "-budget"));
-    const std::string conflicts = exceeds(m.bank_conflicts, " bank conflicts", "--conflict-budget");
-    if (!traffic.empty()) {
-      write_verdict(traffic,
-                    "Load each tile once for a whole block, into shared memory, and keep "
-                    "scores and running sums out of global memory.");
-    } else if (!conflicts.empty()) {
-      write_verdict(conflicts, "A warp reads or writes down a column. Pad or swizzle the tile.");
-    } else if (flags["--needs-mma"] && m.mma == 0) {
-      write_verdict(concat("The ", pass_names[pass], " pass ran no mma"),
-                    "The matmuls must run on the tensor cores.");
-    }
-    if (report->fault[0]) return false;
-  }
-  return true;
+// Writes a verdict if the pass is over one of its budgets.
+bool meets_budgets(int pass) {
+  const Measures& m = report->measures[pass];
+  const auto unless = [&](bool met, const std::string& fault, const char* cause) {
+    if (met || report->fault[0]) return;
+    write_verdict(concat("The ", pass_names[pass], " pass ", fault), cause);
+  };
+  const auto limit = [&](const std::string& option, int64_t used, auto what, const char* cause) {
+    const int64_t budget = numbers[option];
+    unless(budget < 0 || used <= budget, concat("has ", used, what, ", and the budget is ", budget),
+           cause);
+  };
+  limit(concat("--", pass_names[pass], "-budget"), m.bytes(), " bytes of traffic",
+        "Load each tile once for a whole block, into shared memory, and keep scores and running "
+        "sums out of global memory.");
+  limit("--causal-budget", causal_percent(pass), " percent of its traffic under the causal mask",
+        "Hidden tiles are not skipped. A block's loop must cover only the tiles that it can see.");
+  limit("--sector-budget", m.sectors, " sectors of traffic",
+        "The loads do not coalesce. Neighbouring threads must read neighbouring addresses.");
+  limit("--conflict-budget", m.bank_conflicts, " bank conflicts",
+        "A warp reads or writes down a column. Pad or swizzle the tile.");
+  limit("--barrier-budget", m.barriers, " barriers",
+        "With two buffers, one barrier a step will do, if the next copies start just after it.");
+  unless(!flags["--needs-mma"] || m.mma > 0, "ran no mma",
+         "The matmuls must run on the tensor cores.");
+  unless(!flags["--needs-prefetch"] || m.overlapped_mma > 0, "ran no mma with a copy in flight",
+         "Nothing is prefetched. Start the next copies before you use this tile, and wait after.");
+  return !report->fault[0];
 }
 
 std::string json_string(const std::string& text) {
@@ -340,8 +351,9 @@ std::string json_measures(int pass) {
   if (!report->finished || pass >= pass_count()) return "null";
   if (is_gpu) return concat(R"({"ms": )", m.ms, R"(, "our_ms": )", m.our_ms, "}");
   return concat(R"({"bytes_read": )", m.bytes_read, R"(, "bytes_written": )", m.bytes_written,
-                R"(, "shared_accesses": )", m.shared_accesses, R"(, "bank_conflicts": )",
-                m.bank_conflicts, R"(, "mma": )", m.mma, "}");
+                R"(, "causal_bytes": )", report->causal_measures[pass].bytes(), R"(, "sectors": )",
+                m.sectors, R"(, "shared_accesses": )", m.shared_accesses, R"(, "bank_conflicts": )",
+                m.bank_conflicts, R"(, "barriers": )", m.barriers, R"(, "mma": )", m.mma, "}");
 }
 
 // Many kernels take only some head sizes, so the others are reported and not required.
@@ -375,7 +387,10 @@ int judge(std::vector<Trial> trials, const char* json_path) {
                       {cause, cause}});
   }
   Trial& measured = is_gpu ? trials.back() : *std::ranges::find(trials, counted_seq, &Trial::seq);
-  measured.measured = true;
+  measured.measures = report->measures;
+  for (Trial& t : trials) {
+    if (!is_gpu && t.seq == counted_seq && t.causal) t.measures = report->causal_measures;
+  }
 
   // The trials run at the first of these head sizes that the kernel does not refuse.
   std::vector<int> dims = {64, 128, 32};
@@ -395,7 +410,7 @@ int judge(std::vector<Trial> trials, const char* json_path) {
   const std::string failed = passed ? "" : trials[report->trials_passed].name;
   if (passed) {
     print_measures(measured, dim);
-    passed = meets_budgets();
+    for (int pass = 0; pass < pass_count() && !is_gpu; ++pass) passed = meets_budgets(pass);
   } else {
     print(concat("  FAIL  ", describe(trials[report->trials_passed]), ", in the ",
                  pass_names[report->in_backward]));

@@ -76,9 +76,12 @@ Kernel find_kernel(Forward /*forward*/, Backward /*backward*/) {
 
 // What was measured of one pass. The emulator counts, and a GPU times.
 struct Measures {
-  int64_t bytes_read, bytes_written, shared_accesses, bank_conflicts, mma;
+  int64_t bytes_read, bytes_written, sectors, shared_accesses, bank_conflicts, barriers, mma;
+  int64_t overlapped_mma;     // those that ran while a cp.async was in flight
   char worst_conflicts[200];  // where most of them are
   double ms, our_ms;
+
+  int64_t bytes() const { return bytes_read + bytes_written; }
 };
 
 // Ends the trial, and the child process that runs it.

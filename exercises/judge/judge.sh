@@ -96,7 +96,7 @@ if [ -n "$emulator" ] && [ ! -x "$work/emulator" ]; then
   [ -n "$names" ] || head -n 40 "$work/emulator.log" >&2
   [ -n "$names" ] || lacks="$source does not compile for the emulator. The first errors are above."
   case "$gpu $options" in
-    ' '* | *-budget* | *--needs-mma*) finish 2 "$lacks" ;;
+    ' '* | *-budget* | *--needs-*) finish 2 "$lacks" ;;
   esac
   echo "judge: $lacks It will run on the GPU alone."
   emulator=
