@@ -25,8 +25,8 @@
 //
 // Budget: 350,000 bytes of global memory traffic for one head of seq 256. That is enough to move Q,
 // O and lse once, and to read K and V once for each block. Under `causal`, at most 75% as much, so
-// hidden tiles must be skipped. And 26,000 sectors of 32 bytes, so the loads of K and V must
-// coalesce. The grader is `make judge`.
+// hidden tiles must be skipped. And 26,000 sectors of 32 bytes: the loads of K and V must coalesce,
+// but each thread may read and write its own rows of q and o. The grader is `make judge`.
 #include <cassert>
 #include <cmath>
 

@@ -23,10 +23,10 @@
 // For dQ, put dS in shared memory, let each thread finish a few of the 16 × 32 elements of dS K,
 // and add those to dq with atomicAdd(address, value), since other blocks add to them too.
 //
-// Budget: 700,000 bytes of global memory traffic for one head of seq 256, where an atomicAdd counts
-// as one write. That allows each block one read of Q, dO, lse and delta, and one atomicAdd for each
-// element of dq. Under `causal`, at most 80% as much, so hidden tiles must be skipped. The grader
-// is `make judge`.
+// Budget: 700,000 bytes of global memory traffic in the backward pass, for one head of seq 256,
+// where an atomicAdd counts as one write. That allows each block one read of Q, dO, lse and delta,
+// and one atomicAdd for each element of dq. Under `causal`, at most 80% as much, so hidden tiles
+// must be skipped. The grader is `make judge`.
 #include <cassert>
 #include <cmath>
 

@@ -1,6 +1,6 @@
 // Exercise 14: the forward pass on the tensor cores.                  make exercise N=14
-// Read first: "Fragments, swizzles and bank conflicts" in NOTES.md, and the drawing at the top of
-// support/gpu/fragment.cuh. Do exercises 9, 11 and 12 before this one.
+// Read first: chapters 7 and 8 of NOTES.md, and the drawing at the top of support/gpu/fragment.cuh.
+// Do exercises 9, 11 and 12 before this one.
 //
 // The problem is that of exercise 12, but in bf16 and with a head size of 64. A block of four warps
 // owns 64 rows, and each warp keeps S and O for 16 of them in its registers. There are three types:
@@ -20,10 +20,11 @@
 //     multiply_add(O, P, V)                O += P V, where O and P are Fragments.
 //     softmax.absorb(S, O)                 Scales S, updates m and l, rescales O, and turns S to P.
 //     softmax.normalize(O)                 O /= l.
-//     store_lse(softmax, pointer, n)       After that, writes lse for the warp's first n rows, with
-//                                          `pointer` at the first of them. It is defined below.
+//     store_lse(softmax, pointer, n)       After `normalize`, writes lse for the warp's rows.
+//                                          `pointer` is at the first, and n is how many rows the
+//                                          head has from there on. It is defined below.
 //     store(matrix, row, O, tile)          Writes the rows of O that exist, from `row` on. They go
-//                                          through a spare `tile`: use Q, once it is free.
+//                                          through a spare `tile`. Use Q, which needs no barrier.
 //     for_each(X, body)                    Calls body(r, c) for each of this lane's elements.
 //
 // All 32 lanes of a warp must call each of them together, even if the warp's rows are past the end.
@@ -32,9 +33,9 @@
 // of each: load the next K and V while you use these, with one barrier a step, as in exercise 11.
 //
 // Budget: 350,000 bytes of global memory traffic for one head of seq 256, which lets each block
-// read K and V once, and at most 75% as much under `causal`. No bank conflicts, and 20 barriers for
-// the four blocks together. The matmuls must use mma, and run while the next tile is on its way.
-// The grader is `make judge`.
+// read K and V once, and at most 75% as much under `causal`. No bank conflicts. 24 barriers in all,
+// which gives each block one for each step, and two to spare. The matmuls must use mma, and at
+// least one of the two must run while the next tile is on its way. The grader is `make judge`.
 #include <cuda_bf16.h>
 
 #include <cassert>

@@ -120,6 +120,6 @@ case $number in
     --sector-budget 26000 ;;
   13) run_judge --dim 32 --passes both --backward-budget 700000 --causal-budget 80 ;;
   14) run_judge --dim 64 --passes forward --forward-budget 350000 --causal-budget 75 \
-    --conflict-budget 0 --barrier-budget 20 --needs-mma --needs-prefetch ;;
+    --conflict-budget 0 --barrier-budget 24 --needs-mma --needs-prefetch ;;
   *) run_grader ;;
 esac

@@ -322,14 +322,16 @@ bool meets_budgets(int pass) {
   limit(concat("--", pass_names[pass], "-budget"), m.bytes(), " bytes of traffic",
         "Load each tile once for a whole block, into shared memory, and keep scores and running "
         "sums out of global memory.");
-  limit("--causal-budget", causal_percent(pass), " percent of its traffic under the causal mask",
-        "Hidden tiles are not skipped. A block's loop must cover only the tiles that it can see.");
+  limit("--causal-budget", causal_percent(pass), "% as much traffic if causal",
+        "Hidden tiles are loaded. A block must loop over only the tiles that it can see, and "
+        "prefetch nothing beyond the last of them.");
   limit("--sector-budget", m.sectors, " sectors of traffic",
         "The loads do not coalesce. Neighbouring threads must read neighbouring addresses.");
   limit("--conflict-budget", m.bank_conflicts, " bank conflicts",
         "A warp reads or writes down a column. Pad or swizzle the tile.");
   limit("--barrier-budget", m.barriers, " barriers",
-        "With two buffers, one barrier a step will do, if the next copies start just after it.");
+        "With two buffers, one barrier a step will do, if the next copies start just after it. "
+        "A warp's own tile needs only a __syncwarp().");
   unless(!flags["--needs-mma"] || m.mma > 0, "ran no mma",
          "The matmuls must run on the tensor cores.");
   unless(!flags["--needs-prefetch"] || m.overlapped_mma > 0, "ran no mma with a copy in flight",

@@ -83,7 +83,7 @@ expect 1 'a budget for sectors' '' '17536 sectors of traffic' --sector-budget 0
 # Each of the 16 blocks has 16 steps, with two barriers in each.
 expect 1 'a budget for barriers' '' '512 barriers, and the budget' --barrier-budget 0
 # Under the mask, 136 of the 256 tiles of K and V are read.
-expect 1 'a budget for the causal mask' '' '56 percent of its traffic' --causal-budget 0
+expect 1 'a budget for the causal mask' '' 'has 56% as much traffic' --causal-budget 0
 expect 1 'no mma' '' 'ran no mma' --needs-mma
 expect 2 'a compile error' 's/expf(s - new_m);/expf(s - new_m)/' 'my.cu:[0-9]+:.*does not compile'
 expect 2 'a name outside the subset' 's/  P\[y\]\[x\] = p;/__threadfence(); asm("exit;");/' \
