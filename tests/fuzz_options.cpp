@@ -12,7 +12,10 @@ void plan_dry(const Options& options) {
   AnyWorkload w = {Memory(true)};
   load(w, options);
   require(plan(w, options.backend).status);
-  if (w.p.seq < 1 || !std::isfinite(w.p.scale) || !(w.memory.bytes() > 0)) std::abort();
+  if (w.p.seq < 1 || !std::isfinite(w.p.scale)) std::abort();
+  const bool has_tensors = !options.show_mask;  // which needs the masks alone
+  if (has_tensors != (w.slots()[0].tensor.view.data != nullptr)) std::abort();
+  if (has_tensors && !(w.memory.bytes() > 0)) std::abort();
 }
 
 // A word that starts with a high byte stands for one of --help's, which spares the fuzzer guessing.
@@ -39,7 +42,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string input(data, data + size);
   try {
     Options options = parse_options(split(input, known));
-    options.in.clear();  // the fuzzer must not wander the file system
+    options.in = options.check = "";  // the fuzzer must not wander the file system
     options.op == Op::softmax ? plan_dry<SoftmaxWorkload>(options)
                               : plan_dry<AttentionWorkload>(options);
   } catch (const Failure& failure) {
