@@ -307,8 +307,8 @@ void print_measures(const Trial& trial, int dim) {
   }
 }
 
-// Writes a verdict if the pass is over one of its budgets.
-bool meets_budgets(int pass) {
+// Writes a verdict if the pass is over a budget. The first verdict stays.
+void check_budgets(int pass) {
   const Measures& m = report->measures[pass];
   const auto unless = [&](bool met, const std::string& fault, const char* cause) {
     if (met || report->fault[0]) return;
@@ -336,7 +336,6 @@ bool meets_budgets(int pass) {
          "The matmuls must run on the tensor cores.");
   unless(!flags["--needs-prefetch"] || m.overlapped_mma > 0, "ran no mma with a copy in flight",
          "Nothing is prefetched. Start the next copies before you use this tile, and wait after.");
-  return !report->fault[0];
 }
 
 std::string json_string(const std::string& text) {
@@ -412,7 +411,8 @@ int judge(std::vector<Trial> trials, const char* json_path) {
   const std::string failed = passed ? "" : trials[report->trials_passed].name;
   if (passed) {
     print_measures(measured, dim);
-    for (int pass = 0; pass < pass_count() && !is_gpu; ++pass) passed = meets_budgets(pass);
+    for (int pass = 0; pass < pass_count() && !is_gpu; ++pass) check_budgets(pass);
+    passed = !report->fault[0];
   } else {
     print(concat("  FAIL  ", describe(trials[report->trials_passed]), ", in the ",
                  pass_names[report->in_backward]));
