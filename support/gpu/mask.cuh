@@ -30,10 +30,10 @@ DEVICE const HiddenRows* ranges_at(const Problem& p, const Head& h, int key) {
 
 // Bit i is set if row `first_row + i` is in one of the key's two ranges of hidden rows, a and b.
 DEVICE uint32_t hidden_bits(HiddenRows key, int first_row) {
-  const auto before = [&](int row) {
-    return uint32_t((uint64_t{1} << std::min(std::max(row - first_row, 0), 32)) - 1);
+  const auto from = [&](int row) {
+    return uint32_t(~uint64_t{0} << std::max(std::min(row - first_row, 32), 0));
   };
-  return (before(key.a.end) & ~before(key.a.begin)) | (before(key.b.end) & ~before(key.b.begin));
+  return (from(key.a.begin) & ~from(key.a.end)) | (from(key.b.begin) & ~from(key.b.end));
 }
 
 // With no table of ranges, each row sees the keys up to some last one.
@@ -51,23 +51,40 @@ DEVICE void hide_by_shape(Fragment<Rows, N>& S, const Problem& p, Corner<false> 
   }
 }
 
+// Bit i of a byte in quad j's word changes places with bit j of that byte in quad i's. This is an
+// 8 × 8 transpose, done by swapping single bits, then pairs, and then groups of four.
+DEVICE uint32_t transpose_bits(uint32_t word) {
+  const int quad = opaque(lane()) / 4;
+  UNROLL for (int distance = 1; distance < 8; distance *= 2) {
+    const uint32_t lower = UINT_MAX / ((1 << distance) + 1);  // 0x5555..., 0x3333..., 0x0f0f...
+    const bool upper = quad & distance;
+    const uint32_t kept = upper ? ~lower : lower;
+    const uint32_t other = __shfl_xor_sync(all_lanes, word, 4 * distance);
+    word = (word & kept) | (std::rotl(other, upper ? -distance : distance) & ~kept);
+  }
+  return word;
+}
+
 // Of every 64 keys, lane n takes keys 2 n and 2 n + 1, and makes a word with a bit for each of 16
-// rows of both. A shuffle then fetches the word for each pair of columns that a lane holds.
+// rows of both. So a word's four bytes are two halves of the rows for each of two keys, and within
+// a byte a bit is a row. After the transpose a bit is a group of 8 keys, and all 32 are this
+// lane's.
 template <int Rows, int N>
 DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, const Head& h, Corner<false> at) {
   if (!p.tables.ranges) return hide_by_shape(S, p, at);
-  UNROLL for (int first = 0; first < N; first += 64) {
-    const HiddenRows* keys = ranges_at(p, h, at.key) + std::min(first + 2 * lane(), N - 2);
-    UNROLL for (int r = 0; r < S.lane_rows; r += 2) {
-      const uint32_t mine = (hidden_bits(load_global(keys), at.row + 8 * r) & 0xffff) |
-                            hidden_bits(load_global(keys + 1), at.row + 8 * r) << 16;
-      if (!__any_sync(all_lanes, mine)) continue;
-      UNROLL for (int c = first / 4; c < std::min(first + 64, N) / 4; c += 2) {
-        const uint32_t bits = __shfl_sync(all_lanes, mine, (column_of(c) - first) / 2) >> row_of(0);
-        UNROLL for (int e = 0; e < 4; e++) {
-          if (bits & 1U << (16 * (e % 2) + 8 * (e / 2))) S(r + e / 2, c + e % 2) = -INFINITY;
-        }
-      }
+  constexpr int across = ceil_div(N, 64), words = Rows / 16 * across;
+  uint32_t bits[words];
+  UNROLL for (int n = 0; n < words; n++) {
+    const int row = at.row + n / across * 16, key = std::min(n % across * 64 + 2 * lane(), N - 2);
+    const HiddenRows* keys = ranges_at(p, h, at.key) + key;
+    bits[n] = transpose_bits((hidden_bits(load_global(keys), row) & 0xffff) |
+                             hidden_bits(load_global(keys + 1), row) << 16);
+  }
+  UNROLL for (int n = 0; n < words; n++) {
+    if (!__any_sync(all_lanes, bits[n])) continue;
+    UNROLL for (int i = 0; i < 32; i++) {
+      const int r = n / across * 2 + i / 8 % 2, c = n % across * 16 + i % 8 * 2 + i / 16;
+      if (c < S.lane_columns && bits[n] & 1U << i) S(r, c) = -INFINITY;
     }
   }
 }
