@@ -18,19 +18,6 @@
 namespace flash::gpu::hopper {
 namespace {
 
-// One statistic for each of a lane's columns. The first few are read at once, so that they arrive
-// while a matmul is still running. There are no registers for the rest.
-struct ColumnStats {
-  static constexpr int few = 8;
-  const float* first;
-  float early[few];
-
-  DEVICE explicit ColumnStats(const float* first) : first(first) {
-    UNROLL for (int c = 0; c < few; c++) early[c] = first[column_offset(c)];
-  }
-  DEVICE float operator[](int c) const { return c < few ? early[c] : first[column_offset(c)]; }
-};
-
 // One consumer warpgroup.
 template <class T, int D, Variant variant>
 struct KeyGradients {
@@ -59,7 +46,7 @@ struct KeyGradients {
     Accumulator<D> dK = {}, dV = {};
     for (bool last = false; !last; t++) {
       block.q_ring.wait_full(t);
-      const Rounded<T, Br> P = recompute_P();  // from Sᵀ = K Qᵀ
+      const Rounded<T, Br> P = recompute_P(K());  // from Sᵀ = K Qᵀ
       Accumulator<Br> dP;
       start_multiply_transposed<D>(dP, V(), dO());  // dPᵀ = V dOᵀ
       start_multiply_add<Br>(dV, P, dO());          // dV += Pᵀ dO
@@ -81,15 +68,16 @@ struct KeyGradients {
     requires wide
   {
     Accumulator<D> dV_or_dK = {};
+    const auto K_or_V = held(me == 0 ? block.K[0] : block.V[0]);
     for (bool last = false; !last; t++) {
       block.q_ring.wait_full(t);
       Rounded<T, Br> P_or_dS;
       if (me == 0) {
-        P_or_dS = recompute_P();
+        P_or_dS = recompute_P(K_or_V);
         hand_over(P_or_dS);
       } else {
         Accumulator<Br> dP;
-        start_multiply_transposed<D>(dP, V(), dO());
+        start_multiply_transposed<D>(dP, K_or_V, dO());
         block.handed_ring.wait_full(t);
         P_or_dS = differentiate<0>(block.handed[t % 2].get(warp_key()), dP);
       }
@@ -103,12 +91,21 @@ struct KeyGradients {
     write(dV_or_dK, me == 0 ? Result::dV : Result::dK);
   }
 
+  // Every step reads this tile, so it moves into registers if there are enough of them.
+  DEVICE auto held(const PanelTile<T, Bc, D>& tile) const {
+    if constexpr (D <= 192) {
+      return tile.get(warp_key());
+    } else {
+      return tile.from();
+    }
+  }
+
   // Pᵀ = exp(Sᵀ - lse). It is rounded at once, as there are no registers for both S and dP.
-  DEVICE Rounded<T, Br> recompute_P() {
+  DEVICE Rounded<T, Br> recompute_P(const auto& K) {
     Accumulator<Br> S;
-    start_multiply_transposed<D>(S, K(), Q());
+    start_multiply_transposed<D>(S, K, Q());
     const Step step = block.schedule.step(t).step();
-    const ColumnStats lse(block.lse2[t % stages] + first_stat);
+    const ColumnValues<8> lse(block.lse2[t % stages] + first_stat);
     wait_for<0>(S);
     if (step.partial) {
       const int first_key = block.schedule.work(n).tile * Bc + warp_key();
@@ -117,7 +114,7 @@ struct KeyGradients {
     }
     if (!wide) exp_unit.wait_turn();
     for_each(S, [&](int r, int c) {
-      S(r, c) = fast_exp2(fmaf(S(r, c), a.p.softmax_scale * log2_e, -lse[c]));
+      S(r, c) = fast_exp2(fmaf(S(r, c), a.p.softmax_scale * log2_e, -lse(c)));
     });
     Rounded<T, Br> P(S);
     P.pin();
@@ -131,9 +128,9 @@ struct KeyGradients {
   // dSᵀ = Pᵀ ∘ (dPᵀ - δ), once dP is ready. `younger` matmuls were started after it.
   template <int younger>
   DEVICE Rounded<T, Br> differentiate(const Rounded<T, Br>& P, Accumulator<Br>& dP) {
-    const ColumnStats delta(block.delta[t % stages] + first_stat);
+    const ColumnValues<8> delta(block.delta[t % stages] + first_stat);
     wait_for<younger>(dP);
-    for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - delta[c]); });
+    for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - delta(c)); });
     return Rounded<T, Br>(dP);
   }
 

@@ -1,7 +1,5 @@
 // All that the backward pass needs to know of each row: its LSE, and δ = rowsum(dO ∘ O) - dLSE.
 #pragma once
-#include <array>
-
 #include "hopper/tile.cuh"
 
 namespace flash::gpu::hopper {

@@ -1,5 +1,7 @@
 // Tiles in shared memory: how TMA fills them, and how wgmma multiplies them.
 #pragma once
+#include <array>
+
 #include "hopper/tma.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -97,6 +99,21 @@ struct alignas(1024) PanelTile {
   }
   DEVICE void store(const CUtensorMap& map, Coordinates to) const {
     UNROLL for (int p = 0; p < panels; p++) store_box(panel[p], map, to, p * panel_width);
+  }
+};
+
+// A float for each of a lane's columns, from shared memory. As many as there are registers for are
+// read `early`, so that they arrive while a matmul is still running.
+template <int early>
+struct ColumnValues {
+  const float* first;
+  std::array<float, early> held;
+
+  DEVICE explicit ColumnValues(const float* first) : first(first) {
+    UNROLL for (int c = 0; c < early; c++) held[c] = first[column_offset(c)];
+  }
+  DEVICE float operator()(int c, int offset = 0) const {
+    return c < early ? held[c] : first[column_offset(c) + offset];
   }
 };
 

@@ -280,6 +280,14 @@ TEST_ON_GPUS("many tiles, with grouped heads") {
                backend);
 }
 
+// Only the last heads' strips are sorted by length, and this has more heads than those.
+TEST_ON_EVERY_BACKEND("ranges that differ among many heads") {
+  Case c = {.batch = 3, .heads = 190, .seq = 130, .dim = 8, .causal = true};
+  c.range_columns = 1;
+  c.mask_per_head = true;
+  expect_right({c}, backend);
+}
+
 TEST_ON_GPUS("many tiles, some with nothing to do") {
   const Case many = {.batch = 4, .heads = 8, .kv_heads = 4, .seq = 1200, .mask_per_head = true};
   std::vector<Case> cases = {
@@ -288,7 +296,7 @@ TEST_ON_GPUS("many tiles, some with nothing to do") {
       {.batch = 4, .heads = 8, .seq = 1000, .causal = true, .hidden = by_key},
       {.batch = 4, .heads = 8, .seq = 700, .dim = 80, .bias = by_row_and_key},
       {.heads = 8, .kv_heads = 2, .seq = 5000, .seq_k = 6000, .causal = true, .sequences = 30}};
-  for (const int dim : {64, 80, 128, 256}) {
+  for (const int dim : {64, 80, 128, 192, 256}) {
     Case c = many;
     c.dim = c.seed = dim;
     c.causal = dim == 64 || dim == 256;

@@ -24,11 +24,8 @@ struct Assignment {
         kv_head(table % p.tables.heads) {}
 };
 
-template <class... Arguments>
-void launch_for_each(void (*kernel)(Problem, Arguments...), int64_t items, const Problem& p,
-                     Call& call, Arguments... arguments) {
-  const Grid grid = {ceil_div(p.tables.count() * items, warps), warps * warp_size};
-  launch(kernel, grid, call, p, arguments...);
+void launch_for_each(void (*kernel)(Problem), int64_t items, const Problem& p, Call& call) {
+  launch(kernel, {ceil_div(p.tables.count() * items, warps), warps * warp_size}, call, p);
 }
 
 // ---- Each key's ranges and bias, and each key tile's summary
@@ -142,12 +139,13 @@ __global__ void classify_dense_tiles(const __grid_constant__ Problem p) {
 
 // ---- The order of the strips
 
-__global__ void count_visible_tiles(const __grid_constant__ Problem p, Strip* counted) {
+__global__ void count_visible_tiles(const __grid_constant__ Problem p) {
   const Assignment my(p, p.strips);
   if (my.table >= p.tables.count()) return;
-  Strip result = {int(my.item), p.steps, 0, 0};
+  const Strip whole = p.as_if_causal(int(my.item));
+  Strip result = {whole.tile, p.steps, 0, 0};
   for (int part = 0; part < std::abs(p.stride); part++) {
-    const WorkTile work = {{0, 0, 0, my.table}, {result.tile, 0, p.steps}, part};
+    const WorkTile work = {{0, 0, 0, my.table}, whole, part};
     VisibleTiles tiles(p, work);
     while (const Step step = tiles.next()) {
       result.begin = std::min(result.begin, step.tile);
@@ -155,22 +153,21 @@ __global__ void count_visible_tiles(const __grid_constant__ Problem p, Strip* co
       result.visible++;
     }
   }
-  if (lane() == 0) store_global(counted + my.index, result);
+  if (lane() == 0) store_global(p.order(my.table, /*sorted=*/false) + my.item, result);
 }
 
 // A strip's rank is the number of strips that go before it.
-__global__ void rank_strips(const __grid_constant__ Problem p, Strip* counted) {
+__global__ void rank_strips(const __grid_constant__ Problem p) {
   const Assignment my(p, p.strips);
   if (my.table >= p.tables.count()) return;
-  const int64_t start = my.index - my.item;
-  const Strip mine = load_global(counted + my.index);
+  const Strip *counted = p.order(my.table, /*sorted=*/false), mine = load_global(counted + my.item);
   int rank = 0;
   for (int other = lane(); other - lane() < p.strips; other += warp_size) {
-    const int length = other < p.strips ? load_global(&counted[start + other].visible) : -1;
+    const int length = other < p.strips ? load_global(&counted[other].visible) : -1;
     const bool before = length == mine.visible ? other < my.item : length > mine.visible;
     rank += __popc(__ballot_sync(all_lanes, before));
   }
-  if (lane() == 0) store_global(p.tables.longest_first + start + rank, mine);
+  if (lane() == 0) store_global(p.order(my.table, /*sorted=*/true) + rank, mine);
 }
 
 // ---- On the host
@@ -201,10 +198,9 @@ void write_tables(Problem& p, Call& call) {
     launch_for_each(classify_dense_tiles, int64_t{p.row_tiles} * p.key_tiles, p, call);
   }
   if (has_ranges && p.strips > 1) {
-    auto* counted = call.take<Strip>(size_t(tables.count()) * p.strips);
-    launch_for_each(count_visible_tiles, p.strips, p, call, counted);
-    tables.longest_first = call.take<Strip>(size_t(tables.count()) * p.strips);
-    launch_for_each(rank_strips, p.strips, p, call, counted);
+    tables.orders = call.take<Strip>(size_t(tables.count()) * 2 * p.strips);
+    launch_for_each(count_visible_tiles, p.strips, p, call);
+    launch_for_each(rank_strips, p.strips, p, call);
   }
 }
 
@@ -284,6 +280,7 @@ Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   // is usually ALiBi, and then starting from the last key meets the largest scores first.
   p.stride = !over_keys ? -1 : has_alibi(p) ? -p.parts : p.parts;
   write_tables(p, call);
+  p.only_shape = !p.mask_scales && !p.tables.count();
   p.mixed_heads = count_mixed_heads(p, tiling);
   p.by_head = has_dense_mask(p) && p.tables.batches == 1 && p.tables.heads > 1;
   return p;

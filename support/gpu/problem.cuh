@@ -42,7 +42,7 @@ struct MaskTables {
   KeySummary* summaries = nullptr;  // [table][key tile]
   float* key_bias = nullptr;        // [table][bias head][key], in the units of S
   Visibility* dense = nullptr;      // [table][row tile][key tile], by a dense mask's values
-  Strip* longest_first = nullptr;   // [table][strip]
+  Strip* orders = nullptr;          // [table][causal order, then longest first][rank]
 
   HOST_DEVICE int count() const { return batches * heads; }
 };
@@ -72,6 +72,7 @@ struct Problem : Attention {
   // Then every tile counts as partial, `apply_mask` does the scaling, and softmax_scale is 1.
   float softmax_scale;
   bool mask_scales;
+  bool only_shape;  // a partial tile needs nothing but `hide_by_shape`
   bool dense_bias, dense_flags;
   bool bias_in_chunks;  // the only dense mask is a 16-bit bias, in whole and aligned 16-byte chunks
   MaskTables tables;
@@ -82,6 +83,9 @@ struct Problem : Attention {
   // strips ranked from the longest, 0, to the shortest, 2, the order is
   //
   //     A0 A1 A2   B0 B1 B2   C0 D0 C1 D1 C2 D2
+  //
+  // Under ranges, only the mixed heads' strips are sorted by length. The others keep the causal
+  // mask's order, in which neighbours run together, and those often read the same tiles.
   DEVICE WorkTile work_tile(int index) const {
     const int first_mixed = batch * heads_in_batch - mixed_heads;
     const int past = index - first_mixed * strips;
@@ -95,9 +99,16 @@ struct Problem : Attention {
     const int kv_head = head / group;
     const int table =
         (tables.batches > 1 ? b : 0) * tables.heads + (tables.heads > 1 ? kv_head : 0);
-    Strip strip = {loop == Loop::over_keys ? strips - 1 - rank : rank, 0, steps};  // as if causal
-    if (tables.longest_first) strip = load_global(tables.longest_first + table * strips + rank);
+    Strip strip = as_if_causal(rank);
+    if (tables.orders) strip = load_global(order(table, /*sorted=*/past >= 0) + rank);
     return {{b, head, kv_head, table}, strip, part};
+  }
+
+  DEVICE Strip as_if_causal(int rank) const {
+    return {loop == Loop::over_keys ? strips - 1 - rank : rank, 0, steps};
+  }
+  DEVICE Strip* order(int table, bool sorted) const {
+    return tables.orders + (int64_t{table} * 2 + sorted) * strips;
   }
 
   // A key's bias is divided by the scale before it joins S. One that is too large for that, such as

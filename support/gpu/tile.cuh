@@ -147,15 +147,21 @@ DEVICE void store(Matrix<T> to, int first_row, const Fragment<Rows, D>& X,
   }
 }
 
-// Writes the LSE of a warp's rows, once their softmax has been normalized.
+// Writes the LSE of a warp's rows, once their softmax has been normalized. The lanes of a quad all
+// know the same rows, so each takes a different one.
 template <int Rows>
 DEVICE void store_lse(const Problem& p, const Head& h, int first_row,
                       const OnlineSoftmax<Rows>& softmax) {
+  static_assert(Rows <= 32);
+  const int mine = lane() % 4, row = first_row + row_of(mine);
+  float m = 0, l = 0;
   UNROLL for (int r = 0; r < softmax.lane_rows; r++) {
-    const int row = first_row + row_of(r);
-    if (lane() % 4 != 0 || row >= p.seq) continue;
-    store_global(p.lse + lse_index(p, h.batch, h.head, row), p.lse_of(softmax.m[r], softmax.l[r]));
+    if (r != 0 && r != mine) continue;
+    m = softmax.m[r];
+    l = softmax.l[r];
   }
+  if (mine >= softmax.lane_rows || row >= p.seq) return;
+  store_global(p.lse + lse_index(p, h.batch, h.head, row), p.lse_of(m, l));
 }
 
 }  // namespace flash::TARGET
