@@ -217,11 +217,11 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
     // Even the first work tile comes from the counter, so no block waits for one yet to start.
     const auto next_index = [&](int /*n*/) { return take_next(a.sums.counters); };
     if (uniform(warp()) == 1) block.schedule.write(a.p, next_index);
-    if constexpr (fused) a.sums.template convert<T, 32>(a.p, a.dq);
+    if constexpr (fused) a.sums.template roll<T>(a.p, a.dq);
   } else if (role <= Block::consumers) {
     raise_registers<consumer_registers>();
     KeyGradients<T, D, variant>{block, a, role - 1}.run();
-    if constexpr (fused) a.sums.template convert<T, D>(a.p, a.dq);
+    if constexpr (fused) a.sums.template roll<T>(a.p, a.dq);
     wait_until_sent();
   } else if constexpr (fused) {
     lower_registers<dq_registers>();
@@ -230,15 +230,22 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
 }
 
 // Before the fused form, each warp takes 16 rows: it finds their statistics and zeroes their sums.
-constexpr int prepare_warps = 4;
+constexpr int band_warps = 4;
 template <class T, int D>
 __global__ void prepare(const __grid_constant__ KeyArguments<D> a) {
   const RollingSums<D>& sums = a.sums;
-  const int band = int(blockIdx.x) * prepare_warps + warp(), head = band / sums.bands;
+  const int band = int(blockIdx.x) * band_warps + warp(), head = band / sums.bands;
   if (band < sums.counters_needed()) sums.counters[band] = 0;
   if (head < sums.window * sums.group) clear_band<D>(sums.at(0, band));
   const Coordinates rows = {head / a.p.heads, head % a.p.heads, band % sums.bands * 16};
   a.stats.template find<T, D>(a.p, a.g, rows);
+}
+
+// After it, each warp converts 16 rows of the sums that are left.
+template <class T, int D>
+__global__ void finish(const __grid_constant__ KeyArguments<D> a) {
+  const int band = int(blockIdx.x) * band_warps + warp(), bands = a.sums.group * a.sums.bands;
+  a.sums.template convert<T, D>(a.p, a.dq, a.sums.rolled + band / bands, band % bands);
 }
 
 template <int D>
@@ -252,6 +259,7 @@ RollingSums<D> take_sums(const Problem& p, bool fused, Call& call) {
   const int in_progress = ceil_div(sm_count(call), p.strips) + 1;
   const int wanted = (p.tables.count() ? 5 : 3) * in_progress;
   sums.window = std::min(std::max(wanted, p.mixed_heads + in_progress), sums.heads);
+  sums.rolled = std::max(sums.heads - std::max(p.mixed_heads, in_progress), 0);
   if (fused) sums.data = call.take<float>(size_t(sums.window) * sums.group * sums.bands * 16 * D);
   sums.counters = call.take<int>(fused ? sums.counters_needed() : 1);
   return sums;
@@ -279,14 +287,18 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
       .g = g,
       .stats = {call.take<float>(heads * rows), call.take<float>(heads * rows), rows},
       .sums = take_sums<D>(p, fused, call)};
+  const auto bands_of = [&](int64_t query_heads) {
+    return Grid{query_heads * a.sums.bands / band_warps, band_warps * warp_size};
+  };
   if constexpr (fused) {
     zero(p.part_sums, PartsShape(p).all_rows(p.batch) * p.dim, call);
-    launch(prepare<T, D>, {heads * a.sums.bands / prepare_warps, prepare_warps * warp_size}, call,
-           a);
+    launch(prepare<T, D>, bands_of(heads), call, a);
   } else {
     query_gradients(p, {g, a.stats, a.sums.counters}, call);
   }
   launch(backward_kernel<T, D, variant>, {sms, Block::threads, sizeof(Block)}, call, a);
+  const int64_t heads_left = heads - int64_t{a.sums.rolled} * a.sums.group;
+  if constexpr (fused) launch(finish<T, D>, bands_of(heads_left), call, a);
   merge_parts(p, call, g.dk, g.dv);
 }
 

@@ -31,21 +31,6 @@ DEVICE void clear_band(float* sum) {
   UNROLL for (int i = 0; i < D / 2; i += 4) * four_at(sum, i) = {};
 }
 
-// Scales and rounds a finished band, `width` columns at a time, into the caller's tensor.
-template <class T, int D, int width>
-DEVICE void convert_band(float* sum, float scale, const Destination& to, Coordinates at) {
-  ROLLED for (int column = 0; column < to.columns; column += width) {
-    Rounded<T, width> X = {};
-    UNROLL for (int i = 0; i < width / 2; i += 4) {
-      if (D % width != 0 && column + 2 * i >= D) continue;
-      const float4 four = __ldcg(four_at(sum + 16 * column, i));
-      X.pairs[i / 2] = pack<T>(four.x * scale, four.y * scale);
-      X.pairs[i / 2 + 1] = pack<T>(four.z * scale, four.w * scale);
-    }
-    store_rows(X, to, at, column);
-  }
-}
-
 // Counters in global memory order work between blocks: all that a warp wrote before `count_up`, by
 // its own stores or through TMA, is there for whoever has seen the count.
 DEVICE void count_up(int* counter) {
@@ -67,13 +52,15 @@ DEVICE void wait_for_count(const int* counter, int count) {
 // Zeroing all of the sums before the main kernel and converting them after it would move ten bytes
 // an element through memory. So only a window of heads has sums at any moment, few enough to stay
 // in L2. Once a head's work tiles are done, idle warps convert its sum and zero the slot for a
-// later head. Here a "head" is all of the query heads that one work tile covers.
+// later head. The last few heads end with the main kernel, so a kernel after it converts those.
+// Here a "head" is all of the query heads that one work tile covers.
 template <int D>
 struct RollingSums {
   static constexpr int bands_in_piece = 2;
   float* data;
   int* counters;  // zero at the start, and named below
   int heads, window;
+  int rolled;     // heads that the main kernel converts
   int group;      // query heads in one of those heads
   int bands;      // in one query head
   int additions;  // a head is complete after this many calls of `added`
@@ -91,24 +78,40 @@ struct RollingSums {
   DEVICE void wait_for_slot(int head) const {
     if (head >= window) wait_for_count(pieces_done(head - window), pieces_in_head());
   }
-  DEVICE void added(int head) const { count_up(times_added(head)); }
+  DEVICE void added(int head) const {
+    head < rolled ? count_up(times_added(head)) : wait_until_sent();
+  }
 
-  // Converts finished sums to dQ, a piece at a time, and returns when every piece has been taken.
-  // Any warp may call this, with a `width` that suits its registers.
+  // Scales and rounds one band of a finished head into dQ, `width` columns at a time.
   template <class T, int width>
-  DEVICE void convert(const Attention& p, const Destination& dq) const {
+  DEVICE void convert(const Attention& p, const Destination& dq, int head, int band) const {
+    const int query_head = head * group + band / bands;
+    const Coordinates to = {query_head / p.heads, query_head % p.heads, band % bands * 16};
+    ROLLED for (int column = 0; column < dq.columns; column += width) {
+      Rounded<T, width> X = {};
+      UNROLL for (int i = 0; i < width / 2; i += 4) {
+        if (D % width != 0 && column + 2 * i >= D) continue;
+        const float4 four = __ldcg(four_at(at(first_slot(head), band, column), i));
+        X.pairs[i / 2] = pack<T>(four.x * p.scale, four.y * p.scale);
+        X.pairs[i / 2 + 1] = pack<T>(four.z * p.scale, four.w * p.scale);
+      }
+      store_rows(X, dq, to, column);
+    }
+  }
+
+  // For the main kernel's idle warps, some of which have few registers. Each takes a piece of a
+  // head, waits until that head is finished, and converts the piece, until none is left.
+  template <class T>
+  DEVICE void roll(const Attention& p, const Destination& dq) const {
     for (;;) {
       const int piece = take_next(pieces_taken()), head = piece / pieces_in_head();
-      if (head >= heads) return;
+      if (head >= rolled) return;
       wait_for_count(times_added(head), additions);
       const int first_band = piece % pieces_in_head() * bands_in_piece;
-      const int query_head = head * group + first_band / bands;
-      const Coordinates to{query_head / p.heads, query_head % p.heads, first_band % bands * 16};
       const bool reused = head + window < heads;
-      ROLLED for (int i = 0; i < bands_in_piece; i++) {
-        float* band = at(first_slot(head), first_band + i);
-        convert_band<T, D, width>(band, p.scale, dq, to + 16 * i);
-        if (reused) clear_band<D>(band);
+      ROLLED for (int band = first_band; band < first_band + bands_in_piece; band++) {
+        convert<T, 32>(p, dq, head, band);
+        if (reused) clear_band<D>(at(first_slot(head), band));
       }
       if (reused) count_up(pieces_done(head));
     }
