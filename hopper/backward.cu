@@ -24,6 +24,9 @@ struct KeyGradients {
   using Block = KeyBlock<T, D, variant>;
   static constexpr int Br = Block::Br, Bc = Block::Bc, stages = Block::stages;
   static constexpr bool fused = Block::fused, wide = Block::wide;
+  // Some head sizes leave registers spare. Those keep K or V, and more of the rows' LSE and δ.
+  static constexpr bool holds_K = D == 80 || D == 96 || D == 192;
+  static constexpr int early = D == 80 || D == 96 || D == 256 ? 16 : 8;
 
   Block& block;
   const KeyArguments<D>& a;
@@ -34,8 +37,6 @@ struct KeyGradients {
   PingPong<2> exp_unit{me};  // while one has it, the other keeps the tensor cores busy
   unsigned n = 0, t = 0;     // the block's work tiles so far, and its steps
 
-  DEVICE auto K() const { return block.K[n % Block::kv_stages].from(key); }
-  DEVICE auto V() const { return block.V[n % Block::kv_stages].from(key); }
   DEVICE auto Q() const { return block.Q[t % stages].from(); }
   DEVICE auto dO() const { return block.dO[t % stages].from(); }
   DEVICE int warp_key() const { return key + 16 * (warp() % 4); }
@@ -44,12 +45,14 @@ struct KeyGradients {
     requires(!wide)
   {
     Accumulator<D> dK = {}, dV = {};
+    const auto K = held<holds_K>(block.K);
+    const auto V = held<D == 80>(block.V);
     for (bool last = false; !last; t++) {
       block.q_ring.wait_full(t);
-      const Rounded<T, Br> P = recompute_P(K());  // from Sᵀ = K Qᵀ
+      const Rounded<T, Br> P = recompute_P(K);  // from Sᵀ = K Qᵀ
       Accumulator<Br> dP;
-      start_multiply_transposed<D>(dP, V(), dO());  // dPᵀ = V dOᵀ
-      start_multiply_add<Br>(dV, P, dO());          // dV += Pᵀ dO
+      start_multiply_transposed<D>(dP, V, dO());  // dPᵀ = V dOᵀ
+      start_multiply_add<Br>(dV, P, dO());        // dV += Pᵀ dO
       const Rounded<T, Br> dS = differentiate<1>(P, dP);
       if constexpr (fused) hand_over(dS);
       start_multiply_add<Br>(dK, dS, Q());  // dK += dSᵀ Q
@@ -68,7 +71,7 @@ struct KeyGradients {
     requires wide
   {
     Accumulator<D> dV_or_dK = {};
-    const auto K_or_V = held(me == 0 ? block.K[0] : block.V[0]);
+    const auto K_or_V = held<holds_K>(me == 0 ? block.K : block.V);
     for (bool last = false; !last; t++) {
       block.q_ring.wait_full(t);
       Rounded<T, Br> P_or_dS;
@@ -91,12 +94,13 @@ struct KeyGradients {
     write(dV_or_dK, me == 0 ? Result::dV : Result::dK);
   }
 
-  // Every step reads this tile, so it moves into registers if there are enough of them.
-  DEVICE auto held(const PanelTile<T, Bc, D>& tile) const {
-    if constexpr (D <= 192) {
-      return tile.get(warp_key());
+  // Every step reads the same tile of K or V, so it moves into registers if it fits there.
+  template <bool fits>
+  DEVICE auto held(const PanelTile<T, Bc, D>* buffers) const {
+    if constexpr (fits) {
+      return buffers[n % Block::kv_stages].get(warp_key());
     } else {
-      return tile.from();
+      return buffers[n % Block::kv_stages].from(key);
     }
   }
 
@@ -105,7 +109,7 @@ struct KeyGradients {
     Accumulator<Br> S;
     start_multiply_transposed<D>(S, K, Q());
     const Step step = block.schedule.step(t).step();
-    const ColumnValues<8> lse(block.lse2[t % stages] + first_stat);
+    const ColumnValues<early> lse(block.lse2[t % stages] + first_stat);
     wait_for<0>(S);
     if (step.partial) {
       const int first_key = block.schedule.work(n).tile * Bc + warp_key();
@@ -128,7 +132,7 @@ struct KeyGradients {
   // dSᵀ = Pᵀ ∘ (dPᵀ - δ), once dP is ready. `younger` matmuls were started after it.
   template <int younger>
   DEVICE Rounded<T, Br> differentiate(const Rounded<T, Br>& P, Accumulator<Br>& dP) {
-    const ColumnValues<8> delta(block.delta[t % stages] + first_stat);
+    const ColumnValues<early> delta(block.delta[t % stages] + first_stat);
     wait_for<younger>(dP);
     for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - delta(c)); });
     return Rounded<T, Br>(dP);
@@ -260,7 +264,8 @@ RollingSums<D> take_sums(const Problem& p, bool fused, Call& call) {
   const int wanted = (p.tables.count() ? 5 : 3) * in_progress;
   sums.window = std::min(std::max(wanted, p.mixed_heads + in_progress), sums.heads);
   sums.rolled = std::max(sums.heads - std::max(p.mixed_heads, in_progress), 0);
-  if (fused) sums.data = call.take<float>(size_t(sums.window) * sums.group * sums.bands * 16 * D);
+  const size_t bands = size_t(sums.window) * sums.group * sums.bands + 1;  // see `convert`
+  if (fused) sums.data = call.take<float>(bands * 16 * D);
   sums.counters = call.take<int>(fused ? sums.counters_needed() : 1);
   return sums;
 }

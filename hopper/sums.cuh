@@ -82,15 +82,15 @@ struct RollingSums {
     head < rolled ? count_up(times_added(head)) : wait_until_sent();
   }
 
-  // Scales and rounds one band of a finished head into dQ, `width` columns at a time.
+  // Scales and rounds one band of a finished head into dQ, `width` columns at a time. The last
+  // loads may run on into the next band: a branch between loads would make them wait in turn.
   template <class T, int width>
   DEVICE void convert(const Attention& p, const Destination& dq, int head, int band) const {
     const int query_head = head * group + band / bands;
     const Coordinates to = {query_head / p.heads, query_head % p.heads, band % bands * 16};
     ROLLED for (int column = 0; column < dq.columns; column += width) {
-      Rounded<T, width> X = {};
+      Rounded<T, width> X;
       UNROLL for (int i = 0; i < width / 2; i += 4) {
-        if (D % width != 0 && column + 2 * i >= D) continue;
         const float4 four = __ldcg(four_at(at(first_slot(head), band, column), i));
         X.pairs[i / 2] = pack<T>(four.x * p.scale, four.y * p.scale);
         X.pairs[i / 2 + 1] = pack<T>(four.z * p.scale, four.w * p.scale);
