@@ -63,10 +63,10 @@ inline size_t index_of(const std::string& word, const Texts& names, const std::s
   return found - names.begin();
 }
 
-const auto& find_named(const auto& table, const std::string& word, const std::string& what) {
+const auto* find_named(const auto& table, const std::string& word, const std::string& what) {
   Texts names;
   for (const auto& entry : table) names.emplace_back(entry.name);
-  return table[index_of(word, names, what)];
+  return &table[index_of(word, names, what)];
 }
 
 // The word after a flag. How it is read depends on the type of the option that it sets.
@@ -81,7 +81,7 @@ struct Value {
   void read(std::optional<T>& to, auto... limits) const {
     read(to.emplace(), limits...);
   }
-  void read(const MaskPattern*& to) const { to = &find_named(patterns, text, flag); }
+  void read(const MaskPattern*& to) const { to = find_named(patterns, text, flag); }
   void read(std::string& to) const { to = text; }
   void read(uint64_t& to) const { to = whole_number(0, UINT64_MAX); }
   void read(int& to, int min = 1, int max = max_length) const { to = int(whole_number(min, max)); }
@@ -193,7 +193,7 @@ inline Options parse_options(std::span<const std::string_view> words) {
   const std::vector<Flag> flags = flags_of(options);
   for (size_t n = 0; n < words.size(); n++) {
     const size_t equals = words[n].find('=');
-    const Flag& flag = find_named(flags, std::string(words[n].substr(0, equals)), "flag");
+    const Flag& flag = *find_named(flags, std::string(words[n].substr(0, equals)), "flag");
     const bool is_switch = flag.value.empty();
     std::string text = is_switch ? "true" : "";
     if (equals != std::string_view::npos) {
