@@ -83,7 +83,7 @@ class Folder {
 inline Shape four_axes(const NpyFile& file, const std::string& wanted) {
   if (file.rank() > 4) refuse_shape(file, wanted);
   Shape shape = {1, 1, 1, 1};
-  std::ranges::copy(file.dims(), shape.end() - file.rank());
+  for (int n = 0; n < file.rank(); n++) shape[4 - file.rank() + n] = file.dims()[n];
   if (std::ranges::max(shape) > max_length) {
     file.refuse("an axis of ", dims_text(file.dims()), " is over the limit of ", max_length);
   }
