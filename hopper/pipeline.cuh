@@ -7,8 +7,8 @@ namespace flash::gpu::hopper {
 inline constexpr int warpgroup_size = 4 * warp_size;
 
 // Code for a feature slows a kernel down even when it is not used, so each of these is compiled
-// apart. `alibi` is for the forward, and `fused` for a backward that makes dQ as well.
-enum class Variant { plain, dense, alibi, fused };
+// apart. `alibi` and `by_sequence` are for the forward. A `fused` backward makes dQ as well.
+enum class Variant { plain, dense, alibi, by_sequence, fused };
 
 // Changes nothing, but tells the compiler that all lanes agree, so it can use one scalar register.
 DEVICE int uniform(int x) { return __shfl_sync(all_lanes, x, 0); }
@@ -183,7 +183,7 @@ struct Schedule {
     add(t, PackedStep::of({}, true), 0);
   }
 
- private:
+ protected:
   DEVICE void add(unsigned t, PackedStep step, int head) {
     ring.wait_empty(t);
     steps[t % length] = step;

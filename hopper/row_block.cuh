@@ -5,6 +5,7 @@
 // the arithmetic. Blocks are persistent: each SM has one, which runs until no work is left.
 #pragma once
 #include "hopper/host.cuh"
+#include "hopper/sequences.cuh"
 #include "hopper/stats.cuh"
 
 namespace flash::gpu::hopper {
@@ -64,6 +65,7 @@ template <class T, int D, int consumer_count, int keys, int row_inputs, Variant 
 struct RowBlock {
   static constexpr int consumers = consumer_count, Br = consumers * warpgroup_rows, Bc = keys;
   static constexpr bool is_forward = row_inputs == 1, alibi = variant == Variant::alibi;
+  static constexpr bool by_sequence = variant == Variant::by_sequence;
   using RowTile = PanelTile<T, warpgroup_rows, D>;
   using KeyTile = PanelTile<T, Bc, D>;
 
@@ -81,8 +83,14 @@ struct RowBlock {
   alignas(16) float key_bias[bias_stages][Bc];  // for ALiBi
   Ring<q_stages> q_ring[consumers];             // used once for each work tile, which `n` counts
   Ring<stages> k_ring, v_ring;                  // used once for each step, which `t` counts
-  Schedule schedule;
+  std::conditional_t<by_sequence, SequenceSchedule, Schedule> schedule;
   int unread;  // see `fetch_ranges`
+
+  // The sequence that work tile n belongs to. Normally there is just one, the whole head.
+  DEVICE Sequence sequence(const Problem& p, unsigned n) const {
+    if constexpr (by_sequence) return schedule.sequences[n % Schedule::length];
+    return {0, 0, p.seq, p.seq_k, p.causal};
+  }
 
   // This warp's first row. Warps 0 to 3 are the producer's warpgroup.
   DEVICE static int first_row(const Problem& p, const WorkTile& work) {
@@ -90,7 +98,8 @@ struct RowBlock {
   }
 
   DEVICE void load_rows(const Problem& p, const InputMaps& maps, const WorkTile& work, unsigned n) {
-    const Coordinates first = query_at(p, work, p.first_row + work.tile * Br);
+    const int row = p.first_row + work.tile * Br;
+    const Coordinates first = query_at(p, work, sequence(p, n).first_row + row);
     ROLLED for (int i = 0; i < consumers; i++) {
       auto& tiles = Q[i][n % q_stages];
       q_ring[i].fill(n, sizeof tiles, [&](Barrier& landed) {
@@ -116,7 +125,7 @@ struct RowBlock {
     schedule.follow(k_ring, [&](unsigned n, unsigned t, Step step, bool first) {
       const WorkTile& work = schedule.work(n);
       const int key = step.tile * Bc;
-      const Coordinates from = key_at(p, work, key);
+      const Coordinates from = key_at(p, work, sequence(p, n).first_key + key);
       if (first && q_stages > 1) load_rows(p, maps, work, n);
       k_ring.fill(t, sizeof K[0] + alibi * sizeof key_bias[0], [&](Barrier& landed) {
         if (alibi)
@@ -168,9 +177,11 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
                          .blocks_at_once = sms,
                          .sum_bytes = 0,
                          .may_split = Block::is_forward,
-                         .tiles_to_even_out = 2};
+                         .tiles_to_even_out = 2,
+                         .by_sequence = Block::by_sequence};
   Problem p = prepare_problem(attention, tiling, call);
-  const bool triangle = p.causal && p.seq <= p.seq_k && (Block::alibi || !p.tables.count());
+  const bool irregular = p.tables.count() || Block::by_sequence;
+  const bool triangle = p.causal && p.seq <= p.seq_k && (Block::alibi || !irregular);
   // Three consumers make tiles of 192 rows, which seldom divide seq. So those start above row 0,
   // and the ragged tile is the one that sees the fewest keys.
   if (triangle && Block::consumers == 3) p.first_row = (p.seq - p.row_tiles * p.Br) / 16 * 16;
@@ -182,7 +193,7 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
   } else if (triangle && p.strips <= 2) {  // two rounds give each block a long tile and a short one
     p.mixed_heads = 1;
     dealer.triangle = true;
-  } else if ((p.causal || p.tables.count()) && p.work_tiles > sms) {
+  } else if ((p.causal || irregular) && p.work_tiles > sms) {
     dealer.counter = call.take<int>(1);
     zero(dealer.counter, 1, call);
   }

@@ -166,6 +166,44 @@ TEST_ON_EVERY_BACKEND("packed sequences") {
                backend);
 }
 
+// hopper's forward gives each packed sequence tiles of its own, if they are long on average.
+TEST_ON_GPUS("long packed sequences") {
+  std::vector<Case> cases;
+  for (const int dim : {40, 64, 104, 128}) {
+    const Dtype dtype = dim % 64 == 0 ? bf16 : fp16;
+    for (const int seq_k : {700, 2000, 5000}) {
+      cases.push_back({.heads = 2, .seq = 2000, .seq_k = seq_k, .dim = dim, .dtype = dtype});
+      cases.back().sequences = 5;
+      cases.back().seed = cases.size();
+      cases.push_back(cases.back());
+      cases.back().causal = true;
+    }
+  }
+  cases.push_back({.heads = 12, .kv_heads = 3, .seq = 4000, .causal = true, .sequences = 10});
+  cases.push_back({.heads = 12, .seq = 3500, .dim = 128, .storage = gaps, .sequences = 9});
+  cases.push_back({.seq = 900, .causal = true, .scale = -0.1F, .sequences = 2});
+  cases.push_back({.seq = 400, .seq_k = 9000, .causal = true, .sequences = 1});
+  expect_right(cases, backend);
+}
+
+TEST_ON_GPUS("packed sequences that end at or beside the edge of a tile") {
+  std::vector<int32_t> starts = {200};
+  for (const int n : {0, 1, 15, 16, 17, 127, 128, 129, 0, 191, 192, 193, 384, 385, 3600}) {
+    starts.push_back(starts.back() + n);
+  }
+  const int seq = starts.back() + 300;
+  const std::vector<Case> cases = {{.heads = 2, .seq = seq},
+                                   {.heads = 2, .seq = seq, .dtype = fp16, .causal = true},
+                                   {.heads = 2, .seq = seq, .dim = 128, .dtype = fp16},
+                                   {.heads = 2, .seq = seq, .dim = 128, .causal = true}};
+  for_each_case(cases, [&](const Case& c) {
+    Trial trial(c);
+    set_sequences(trial, starts, starts);
+    REQUIRE(trial.run(backend));
+    expect_right_everywhere(trial, backend);
+  });
+}
+
 TEST_ON_EVERY_BACKEND("scales, and inputs that are not centred") {
   std::vector<Case> cases;
   for (const float scale : {0.F, -0.F, -0.125F, 1.F, -2.F, 1e-6F, 1e-17F, 1e-30F, -1e-42F}) {

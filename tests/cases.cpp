@@ -354,6 +354,14 @@ void check_rows(const char* name, const Tensor& tensor, const std::vector<double
   CHECK_MESSAGE(wrong.empty(), wrong);
 }
 
+void set_sequences(Trial& trial, const std::vector<int32_t>& cu_seqlens_q,
+                   const std::vector<int32_t>& cu_seqlens_k) {
+  const cli::Shape shape = {1, 1, 1, std::ssize(cu_seqlens_q)};
+  trial.p.sequences = int(cu_seqlens_q.size()) - 1;
+  trial.p.cu_seqlens_q = array_of(trial.memory, shape, cu_seqlens_q).data;
+  trial.p.cu_seqlens_k = array_of(trial.memory, shape, cu_seqlens_k).data;
+}
+
 void set_ranges(Trial& trial, const std::vector<int32_t>& columns) {
   trial.p.range_columns = int(columns.size()) / trial.p.seq_k;
   trial.p.ranges = array_of(trial.memory, {1, 1, trial.p.seq_k, trial.p.range_columns}, columns);

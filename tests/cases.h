@@ -189,6 +189,8 @@ double rounding_of(Dtype dtype);  // the relative error that one rounding may ca
 
 void set_ramp(const Tensor& v, float first);  // every element of row j becomes first + j
 void set_ranges(Trial& trial, const std::vector<int32_t>& columns);  // each key's in turn
+void set_sequences(Trial& trial, const std::vector<int32_t>& cu_seqlens_q,
+                   const std::vector<int32_t>& cu_seqlens_k);
 
 // Calls `body` on "the ramp" of that shape, in each dtype. tests.cpp explains it.
 template <class Body>

@@ -191,6 +191,7 @@ TEST_ON_GPUS("nothing is read before or after an input") {
       {.seq = 33, .seq_k = 289, .dim = 16, .causal = true, .sequences = 7},
       {.heads = 2, .seq = 70, .dim = 128, .sequences = 3},
       {.seq = 2500, .dim = 80, .sequences = 2},
+      {.seq = 1300, .dim = 128, .causal = true, .sequences = 3},
       {.batch = 2, .heads = 2, .seq = 200, .dim = 24, .causal = true},
       {.heads = 4, .kv_heads = 1, .seq = 1, .seq_k = 1001, .dim = 200}};
   for_each_case(cases, [&](const Case& c) {

@@ -239,11 +239,7 @@ TEST_ON_EVERY_BACKEND("empty sequences in a pack") {
   // The sequences are 0 × 0, 2 × 3, 1 × 0, 0 × 2, 2 × 1 and 0 × 0 (rows × keys).
   for (const bool causal : {false, true}) {
     with_ramp({.seq = 5, .seq_k = 6, .causal = causal}, [&](Trial& trial, const Tensors& t) {
-      trial.p.sequences = 6;
-      trial.p.cu_seqlens_q =
-          array_of<int32_t>(trial.memory, {1, 1, 1, 7}, {0, 0, 2, 3, 3, 5, 5}).data;
-      trial.p.cu_seqlens_k =
-          array_of<int32_t>(trial.memory, {1, 1, 1, 7}, {0, 0, 3, 3, 5, 6, 6}).data;
+      set_sequences(trial, {0, 0, 2, 3, 3, 5, 5}, {0, 0, 3, 3, 5, 6, 6});
       if (!trial.run(backend)) return;
       CHECK_ROWS(t.o, {causal ? 1.5 : 2, 2, 0, causal ? 0.0 : 6, 6});
       CHECK_ROWS(rows_of(t.dv, 3, 6), {0, 0, causal ? 1.0 : 2});
@@ -260,12 +256,8 @@ TEST_ON_EVERY_BACKEND("tokens after the last packed sequence may hold anything")
           .heads = 2, .seq = seq, .causal = causal, .d_lse = true, .seed = uint64_t(first)};
       CAPTURE(describe(c));
       Trial clean(c), spoilt(c);
-      for (Trial* trial : {&clean, &spoilt}) {
-        const std::vector<int32_t> starts = {first, std::min(20, end), end};
-        const int32_t* cuts = array_of(trial->memory, {1, 1, 1, 3}, starts).data;
-        trial->p.cu_seqlens_q = trial->p.cu_seqlens_k = cuts;
-        trial->p.sequences = 2;
-      }
+      const std::vector<int32_t> starts = {first, std::min(20, end), end};
+      for (Trial* trial : {&clean, &spoilt}) set_sequences(*trial, starts, starts);
       const Tensors t = spoilt.tensors();
       for (const Tensor& input : {t.q, t.k, t.v, t.d_o}) {
         if (backend == Backend::cpu) fill(rows_of(input, 0, first), NAN);  // see docs/library.md
@@ -277,6 +269,20 @@ TEST_ON_EVERY_BACKEND("tokens after the last packed sequence may hold anything")
       for (const Tensor& output : {t.o, t.dq, t.dk, t.dv})
         CHECK_ROWS(rows_of(output, end, seq), {0});
       CHECK_ROWS(rows_of(t.lse, end, seq), {-INFINITY});
+    }
+  }
+}
+
+// `run` checks the guard bytes around every output, and that no input has changed.
+TEST_ON_EVERY_BACKEND("wrong cu_seqlens write nothing out of bounds") {
+  const int seq = backend == Backend::emulated ? 70 : 1300;
+  const std::vector<int32_t> tables[] = {
+      {0, 20, 40, seq}, {0, seq, 9, seq}, {-7, 5, seq + 1, 9 * seq}, {INT_MAX, 0, INT_MIN, 50}};
+  for (const auto& rows : tables) {
+    for (const auto& keys : tables) {
+      Trial trial({.seq = seq, .causal = true});
+      set_sequences(trial, rows, keys);
+      CHECK(trial.run(backend));
     }
   }
 }

@@ -85,14 +85,21 @@ HOST_DEVICE bool is_dense(const View<T>& view) {
   return view.data && !is_per_key(view);
 }
 
+// Bisects for the last of 0, 1, ... count - 1 that passes a test. 0 is assumed to pass.
+template <class Test>
+HOST_DEVICE int last_where(int count, Test passes) {
+  int last = 0;
+  for (int after = count; after - last > 1;) {
+    const int middle = last + (after - last) / 2;
+    (passes(middle) ? last : after) = middle;
+  }
+  return last;
+}
+
 // A key of a packed sequence is hidden from the rows after its sequence, and from those before.
 template <class Read>
 HOST_DEVICE HiddenRows hidden_by_packing(const Attention& p, int key, Read read) {
-  int s = 0;  // bisect for the last sequence that starts at or before the key
-  for (int after = p.sequences; after - s > 1;) {
-    const int middle = s + (after - s) / 2;
-    (read(p.cu_seqlens_k + middle) <= key ? s : after) = middle;
-  }
+  const int s = last_where(p.sequences, [&](int s) { return read(p.cu_seqlens_k + s) <= key; });
   const int key_end = read(p.cu_seqlens_k + s + 1);
   if (key < read(p.cu_seqlens_k + s) || key >= key_end) return HiddenRows::all();
   const int row_begin = read(p.cu_seqlens_q + s);

@@ -36,15 +36,17 @@ DEVICE uint32_t hidden_bits(HiddenRows key, int first_row) {
   return (from(key.a.begin) & ~from(key.a.end)) | (from(key.b.begin) & ~from(key.b.end));
 }
 
-// With no table of ranges, each row sees the keys up to some last one.
+// With no table of ranges, each row sees the keys up to some last one. The shape is the problem's,
+// or that of one packed sequence.
+DEVICE int last_key(const auto& shape, int row) {
+  return shape.seq_k - 1 - (shape.causal ? std::max(shape.seq - 1 - row, 0) : 0);
+}
+
 template <int Rows, int N>
-DEVICE void hide_by_shape(Fragment<Rows, N>& S, const Problem& p, Corner<false> at) {
-  const auto last_key = [&](int row) {
-    return p.seq_k - 1 - (p.causal ? std::max(p.seq - 1 - row, 0) : 0);
-  };
-  if (last_key(at.row) >= at.key + N - 1) return;
+DEVICE void hide_by_shape(Fragment<Rows, N>& S, const auto& shape, Corner<false> at) {
+  if (last_key(shape, at.row) >= at.key + N - 1) return;
   UNROLL for (int r = 0; r < S.lane_rows; r++) {
-    const int last = last_key(at.row + row_of(r)) - at.key - column_of(0);
+    const int last = last_key(shape, at.row + row_of(r)) - at.key - column_of(0);
     UNROLL for (int c = 0; c < S.lane_columns; c++) {
       if (column_offset(c) > last) S(r, c) = -INFINITY;
     }

@@ -212,13 +212,13 @@ int64_t loop_bytes(const Problem& p, const Tiling& tiling) {
 
 // How many blocks share a main loop. None is left with so little that merging would cost more.
 int count_parts(const Problem& p, const Tiling& tiling) {
-  constexpr int few_rows = 8, fewest_rows = 512;
+  constexpr int fewest_rows = 512;
   constexpr int64_t cache_bytes = 16 << 20;
   if (!tiling.may_split) return 1;
   if (p.loop == Loop::over_keys) {
     const int64_t wanted = tiling.blocks_at_once / (int64_t{p.batch} * p.heads * p.strips);
     const int fewest_keys = std::clamp(p.seq_k / 8, 256, 512);
-    const int most = p.seq <= p.seq_k / few_rows ? std::max(p.seq_k / fewest_keys, 1) : 1;
+    const int most = has_few_rows(p) ? std::max(p.seq_k / fewest_keys, 1) : 1;
     return int(std::clamp<int64_t>(wanted, 1, most));
   }
   const int64_t strips = int64_t{p.batch} * p.kv_heads * p.strips,
@@ -253,6 +253,7 @@ Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   p.row_tiles = ceil_div(p.seq, p.Br);
   p.key_tiles = ceil_div(p.seq_k, p.Bc);
   p.strips = over_keys ? p.row_tiles : p.key_tiles;
+  if (tiling.by_sequence) p.strips = p.seq / p.Br + p.sequences + 2;  // see `find_sequence`
   p.steps = over_keys ? p.key_tiles : p.row_tiles;
 
   p.group = p.heads / p.kv_heads;
@@ -273,13 +274,13 @@ Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   p.dense_bias = has_dense_bias(p);
   p.dense_flags = is_dense(p.hidden);
   p.bias_in_chunks = p.bias16.data && is_in_chunks<bf16>(p.bias16, p.seq_k) && !p.dense_flags;
-  p.mask_scales = p.dense_bias || !(p.scale > 0x1p-60F && p.scale < 0x1p60F);
+  p.mask_scales = p.dense_bias || has_odd_scale(p);
   p.softmax_scale = p.mask_scales ? 1 : p.scale;
   // Keys run from the first and rows from the last. Those ends of the causal triangle are common to
   // all blocks, which then read the same tiles at the same time. But a bias for each head and key
   // is usually ALiBi, and then starting from the last key meets the largest scores first.
   p.stride = !over_keys ? -1 : has_alibi(p) ? -p.parts : p.parts;
-  write_tables(p, call);
+  if (!tiling.by_sequence) write_tables(p, call);
   p.only_shape = !p.mask_scales && !p.tables.count();
   p.mixed_heads = count_mixed_heads(p, tiling);
   p.by_head = has_dense_mask(p) && p.tables.batches == 1 && p.tables.heads > 1;

@@ -209,6 +209,8 @@ inline bool has_alibi(const Attention& p) {
   return any_bias(p).data && any_bias(p).head && !any_bias(p).row;
 }
 inline bool has_dense_mask(const Attention& p) { return has_dense_bias(p) || is_dense(p.hidden); }
+inline bool has_odd_scale(const Attention& p) { return !(p.scale > 0x1p-60F && p.scale < 0x1p60F); }
+inline bool has_few_rows(const Attention& p) { return p.seq <= p.seq_k / 8; }
 
 // What prepare.cu needs to know of a kernel.
 struct Tiling {
@@ -218,6 +220,7 @@ struct Tiling {
   int sum_bytes = 0;          // for each element of Q that the kernel adds to in global memory
   bool may_split = true;      // whether the kernel can store a part of a result
   int tiles_to_even_out = 4;  // how many work tiles of falling length each block should end with
+  bool by_sequence = false;   // whether packed sequences start new tiles: see hopper/sequences.cuh
 };
 
 // Takes the workspace for the tables and the parts, and starts the kernels that fill the tables.

@@ -151,7 +151,7 @@ DEVICE void store(Matrix<T> to, int first_row, const Fragment<Rows, D>& X,
 // know the same rows, so each takes a different one.
 template <int Rows>
 DEVICE void store_lse(const Problem& p, const Head& h, int first_row,
-                      const OnlineSoftmax<Rows>& softmax) {
+                      const OnlineSoftmax<Rows>& softmax, int end_row = INT_MAX) {
   static_assert(Rows <= 32);
   const int mine = lane() % 4, row = first_row + row_of(mine);
   float m = 0, l = 0;
@@ -160,7 +160,7 @@ DEVICE void store_lse(const Problem& p, const Head& h, int first_row,
     m = softmax.m[r];
     l = softmax.l[r];
   }
-  if (mine >= softmax.lane_rows || row >= p.seq) return;
+  if (mine >= softmax.lane_rows || row >= std::min(p.seq, end_row)) return;
   store_global(p.lse + lse_index(p, h.batch, h.head, row), p.lse_of(m, l));
 }
 
