@@ -39,12 +39,13 @@ endif
 # ---- What is built. Each list starts with its slowest files, so that no core waits at the end.
 
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
-kernels := $(filter-out simple.cu,$(sort $(wildcard *.cu))) $(wildcard support/gpu/*.cu)
+kernels := $(sort $(wildcard support/gpu/*.cu)) softmax.cu
+emulator := $(filter-out %/monitor.cpp,$(wildcard support/emulator/*.cpp))
 fuzzers := $(wildcard tests/fuzz*.cpp)
 library := $(call objects,$(kernels:%=emulated/%) \
-             $(wildcard cpu.cpp support/common/*.cpp support/cpu/*.cpp support/emulator/*.cpp))
-cli := $(call objects,$(wildcard support/cli/*.cpp reference.cpp))
-checker := $(call objects,reference.cpp $(wildcard support/cli/check*.cpp))
+             cpu.cpp $(wildcard support/common/*.cpp support/cpu/*.cpp) $(emulator))
+checker := $(call objects,$(wildcard support/check/*.cpp) reference.cpp)
+cli := $(call objects,$(wildcard support/cli/*.cpp)) $(checker)
 tests := $(call objects,$(filter-out $(fuzzers),$(wildcard tests.cpp tests/*.cpp)))
 version := $(shell sed -n 's/.* version = "\(.*\)";/\1/p' flash.h)
 
@@ -69,7 +70,7 @@ override NVCC :=
 endif
 
 ifneq ($(NVCC),)
-cuda := $(abspath $(shell $(NVCC) --dryrun -c flash.cu 2>&1 | sed -n 's/^.\$$ TOP=//p'))
+cuda := $(abspath $(shell $(NVCC) --dryrun -c simple.cu 2>&1 | sed -n 's/^.\$$ TOP=//p'))
 
 # The kernels need sm_75. A card that nvcc does not know gets PTX for the newest one before it.
 cards := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
@@ -85,9 +86,9 @@ notices += $(foreach card,$(filter-out $(known),$(cards)), \
              $(call $(if $(call ptx_for,$(card)),too_new,too_old),$(card)))
 endif
 
-hopper := $(if $(filter 90a hopper,$(ARCH)),$(sort $(wildcard hopper/*.cu)))
+hopper := $(if $(filter 90a hopper,$(ARCH)),$(sort $(wildcard support/hopper/*.cu)))
 ifneq ($(and $(hopper),$(filter 12.0 12.1 12.2 12.3,$(nvcc_version))),)
-notices += 'hopper/ needs nvcc 12.4 and this is $(nvcc_version), so an H100 will use the cuda back end.'
+notices += 'hopper needs nvcc 12.4 and this is $(nvcc_version), so an H100 will use the cuda back end.'
 hopper :=
 endif
 
@@ -97,13 +98,13 @@ library := $(call objects,$(hopper) $(kernels)) $(library)
 libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
 
 # "86" is machine code for sm_86. "80-ptx" is PTX, which the driver compiles for sm_80 or later.
-# "hopper" builds hopper/, as "90a" does, and leaves the other kernels to the rest of the list.
+# "hopper" builds that back end, as "90a" does, and leaves the other kernels to the rest.
 # The -O is for the host code, which only launches kernels. Device code is always optimised.
 gencode = -gencode=arch=compute_$(1:-ptx=),code=$(if $(filter %-ptx,$(1)),compute,sm)_$(1:-ptx=)
 nvcc_flags := $(language) -MMD -MP -O1 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
               --threads 2 $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
 $(BUILD)/%.cu.o: targets = $(filter-out hopper,$(ARCH))
-$(BUILD)/hopper/%.cu.o: targets = 90a
+$(BUILD)/support/hopper/%.cu.o: targets = 90a
 endif
 
 notices:
@@ -195,7 +196,7 @@ run-fuzz%: $(BUILD)/fuzz%
 	@mkdir -p $<.corpus
 	$< -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$<- $(ARGS) $<.corpus
 
--include exercises/judge/judge.mk exercises/exercises.mk
+-include support/judge/judge.mk exercises/exercises.mk
 
 # ---- Installing, and Python
 
@@ -225,9 +226,9 @@ python: $(BUILD)/libflash_ref.so
 test-python: python $(BUILD)/flash
 	cd python && FLASH=$(abspath $(BUILD)/flash) $(PYTHON) -m pytest $(ARGS)
 compare: python
-	PYTHONPATH=python $(PYTHON) -m compare --out $(BUILD)/compare.json $(ARGS)
+	PYTHONPATH=python $(PYTHON) -m bench --out $(BUILD)/compare.json $(ARGS)
 publish:
-	PYTHONPATH=python $(PYTHON) -m compare.publish $(wildcard docs/results/*.json)
+	PYTHONPATH=python $(PYTHON) -m bench.publish $(wildcard docs/results/*.json)
 
 # ---- Formatting and lint
 

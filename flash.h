@@ -12,7 +12,7 @@
 
 namespace flash {
 
-inline constexpr const char* version = "0.1.0";
+inline constexpr const char* version = "0.2.0";
 inline constexpr int max_dim = 256;
 inline constexpr int max_length = 1 << 30;  // of seq and seq_k
 

@@ -6,7 +6,7 @@
 //   O = P V                   dS = P ∘ (dP - δ)       dV = Pᵀ dO
 //
 // The definitions come first, then the masks, and last the reading of tensors.
-#include "support/cli/reference.h"
+#include "support/check/reference.h"
 
 #include <algorithm>
 

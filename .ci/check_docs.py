@@ -26,7 +26,7 @@ LINK = re.compile(r"\[([^\[\]]*)\]\(([^)\s]+)\)")
 FAULTS = (
     "[a missing file](docs/missing.md)",
     "[a missing heading](NOTES.md#missing)",
-    "[`forward_tile`](flash.cu)",
+    "[`forward_tile`](support/gpu/forward.cu)",
     "[`OnlineSoftmax::missing`](support/gpu/online_softmax.cuh)",
     "`missing_function`",
     "`FlashAttention`, which only comments mention",

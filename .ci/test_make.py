@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = "main.cpp", "flash.cu", "hopper/forward.cu"
+SOURCES = "main.cpp", "support/gpu/forward.cu", "support/hopper/forward.cu"
 CORES = len(os.sched_getaffinity(0))
 KNOWN_CARDS = {
     "11.8": "50 61 70 75 80 86 89 90",
@@ -81,7 +81,7 @@ def test_jobs(make, tmp_path, arguments, environment, jobs):
 
 def test_one_line_for_each_file_and_the_slowest_first(make):
     lines = [" ".join(line.split()) for line in make("-j1").stdout.splitlines()]
-    expected = "nvcc hopper/forward.cu, nvcc flash.cu, emulated flash.cu, c++ main.cpp"
+    expected = "nvcc support/hopper/forward.cu, nvcc support/gpu/forward.cu, emulated support/gpu/forward.cu, c++ main.cpp"
     assert ", ".join(lines) == f"{expected}, link build/flash"
     assert make().stdout == ""
     assert make("-s clean all").stdout == ""
@@ -120,20 +120,20 @@ def test_clean_keeps_its_place_among_the_goals(make, tmp_path):
 def test_cards_and_toolkits(make, tmp_path, nvcc, cards, codes, hopper, notice):
     said = make(nvcc=nvcc, cards=cards).stderr.splitlines()
     assert [notice in line for line in said] == ([True] if notice else [])
-    assert re.findall(r",code=(\w+)", (tmp_path / "build/flash.cu.o").read_text()) == codes.split()
-    assert ("hopper/forward.cu.o" in (tmp_path / "flash").read_text()) == hopper
+    assert re.findall(r",code=(\w+)", (tmp_path / "build/support/gpu/forward.cu.o").read_text()) == codes.split()
+    assert ("support/hopper/forward.cu.o" in (tmp_path / "flash").read_text()) == hopper
     assert ("-DFLASH_HOPPER" in (tmp_path / "build/main.cpp.o").read_text()) == hopper
 
 
 def test_a_chosen_architecture_needs_no_notice(make, tmp_path):
     assert make("ARCH=86", cards="7.0").stderr == ""
-    assert "code=sm_86" in (tmp_path / "build/flash.cu.o").read_text()
+    assert "code=sm_86" in (tmp_path / "build/support/gpu/forward.cu.o").read_text()
 
 
 def test_cuda_11_builds_for_the_cpu(make, tmp_path):
     assert "will run on the CPU" in make("NVCC=nvcc", nvcc="11.8", cards="8.6").stderr
     assert "-DFLASH_CUDA" not in (tmp_path / "build/main.cpp.o").read_text()
-    assert not (tmp_path / "build/flash.cu.o").exists()
+    assert not (tmp_path / "build/support/gpu/forward.cu.o").exists()
 
 
 def test_serialised_wgmma_is_a_warning(make):

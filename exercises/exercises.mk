@@ -5,7 +5,7 @@
 .PHONY: exercise check-exercises
 
 exercise_file := $(firstword $(if $(N),$(wildcard exercises/0$(N)_*.c* exercises/$(N)_*.c*)))
-grader := $(call objects,$(wildcard exercises/grader/*.cpp support/emulator/*.cpp))
+grader := $(call objects,$(wildcard exercises/grader/*.cpp) $(emulator))
 prelude := $(BUILD)/exercises/prelude.h
 grader_parts := $(grader) $(prelude).gch
 

@@ -1,7 +1,7 @@
-// support/cli/check.h for ctypes, over records of 8-byte fields that flash_ref/_judge.py packs.
+// support/check/check.h for ctypes, over records of 8-byte fields that flash_ref/_judge.py packs.
 #include <sstream>
 
-#include "support/cli/check.h"
+#include "support/check/check.h"
 
 namespace {
 
@@ -11,7 +11,7 @@ struct TypedView {
   Input view;
   int64_t dtype;
 
-  cli::Candidate candidate() const { return {view, Dtype(dtype)}; }
+  flash::Candidate candidate() const { return {view, Dtype(dtype)}; }
 };
 
 struct CheckHeader {
@@ -19,7 +19,7 @@ struct CheckHeader {
   int64_t dtype, causal, batch, heads, seq, seq_k;
   View<const uint8_t> hidden;
 
-  double chosen_effort() const { return effort > 0 ? effort : cli::default_effort; }
+  double chosen_effort() const { return effort > 0 ? effort : flash::default_effort; }
 
   template <class Problem>
   Problem problem() const {
@@ -51,14 +51,14 @@ struct SoftmaxRecord : CheckHeader {
 
 // Lines of fields, separated by tabs: first the counts and the notes, then a line for each result.
 // The text lasts until this thread's next call.
-const char* serialised(const cli::Check& check) {
+const char* serialised(const flash::Check& check) {
   thread_local std::string text;
   std::ostringstream lines;
   lines.imbue(std::locale::classic());
   lines.precision(17);
   lines << check.rows << '\t' << check.all_rows << '\t' << check.keys << '\t' << check.all_keys;
   for (const std::string& note : check.notes) lines << '\t' << note;
-  for (const cli::Comparison& output : check.outputs) {
+  for (const flash::Comparison& output : check.outputs) {
     lines << '\n' << output.name << '\t' << output.error << '\t' << output.limit;
     lines << '\t' << output.where << '\t' << output.failure;
   }
@@ -87,7 +87,7 @@ const char* flash_check_attention(const void* record) {
   const std::array candidates = {r.o.candidate(), r.lse.candidate(), r.dq.candidate(),
                                  r.dk.candidate(), r.dv.candidate()};
   const Gradients g = {.d_o = r.d_o, .d_lse = r.d_lse};
-  return serialised(cli::check_outputs(p, g, candidates, r.chosen_effort()));
+  return serialised(flash::check_outputs(p, g, candidates, r.chosen_effort()));
 }
 
 const char* flash_check_softmax(const void* record) {
@@ -95,6 +95,6 @@ const char* flash_check_softmax(const void* record) {
   auto p = r.problem<Softmax>();
   p.x = r.x;
   const std::array candidates = {r.y.candidate(), r.dx.candidate()};
-  return serialised(cli::check_outputs(p, {r.dy}, candidates, r.chosen_effort()));
+  return serialised(flash::check_outputs(p, {r.dy}, candidates, r.chosen_effort()));
 }
 }

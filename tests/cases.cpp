@@ -4,13 +4,13 @@
 #include <cstring>
 #include <numeric>
 
-#include "support/cli/text.h"
+#include "support/common/text.h"
 #include "support/common/numbers.h"
 
 namespace flash::test {
 namespace {
 
-using cli::concat;
+using flash::concat;
 using cli::Shape;
 
 constexpr size_t guard_bytes = 1024;
@@ -263,8 +263,8 @@ bool Trial::run(Backend backend) {
   return true;
 }
 
-cli::Check expect_right(const AttentionWorkload& w) {
-  const cli::Check check = cli::check_outputs(w.p, w.g, check_effort);
+flash::Check expect_right(const AttentionWorkload& w) {
+  const flash::Check check = cli::check_outputs(w.p, w.g, check_effort);
   CHECK_MESSAGE(check.passed(), check.failure());
   return check;
 }
@@ -273,7 +273,7 @@ cli::Check expect_right(const AttentionWorkload& w) {
 // back ends may also differ by a few roundings of the largest.
 void expect_right_everywhere(const AttentionWorkload& w, Backend backend) {
   constexpr double affordable = 2e10;  // scores times dim
-  const cli::Check check = expect_right(w);
+  const flash::Check check = expect_right(w);
   const double work = double(check.all_rows) * w.p.seq_k * w.p.dim;
   if (!check.sampled() || !check.passed() || backend == Backend::cpu || work > affordable) return;
 
@@ -348,7 +348,7 @@ void check_rows(const char* name, const Tensor& tensor, const std::vector<double
     const double allowed = std::isinf(right) ? 0 : 2 * rounding_of(tensor.dtype) * std::fabs(right);
     if (got == right || std::fabs(got - right) <= allowed) return;
     if (!wrong.empty() || (std::isnan(got) && std::isnan(right))) return;
-    wrong = cli::concat(name, " at batch ", batch, ", head ", head, ", row ", row, ", column ",
+    wrong = flash::concat(name, " at batch ", batch, ", head ", head, ", row ", row, ", column ",
                         column, " is ", got, " but should be ", right);
   });
   CHECK_MESSAGE(wrong.empty(), wrong);

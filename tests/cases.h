@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "support/cli/check.h"
+#include "support/check/check.h"
 #include "tests/workloads.h"
 
 namespace flash::test {
@@ -156,7 +156,7 @@ void for_each_case(const std::vector<Case>& cases, Body body) {
   }
 }
 
-cli::Check expect_right(const AttentionWorkload& w);  // after it has run, by the self-check
+flash::Check expect_right(const AttentionWorkload& w);  // after it has run, by the self-check
 // The check samples a large problem. This compares all the rest with the cpu back end, if it can.
 void expect_right_everywhere(const AttentionWorkload& w, Backend backend);
 void expect_right(const std::vector<Case>& cases, Backend backend);

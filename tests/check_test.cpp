@@ -1,20 +1,20 @@
 // The check on trial: the reference gives known values, planted faults fail and are described, and
 // correct results pass, however hard the data.
-#include "support/cli/check.h"
+#include "support/check/check.h"
 
 #include <cfloat>
 #include <cstdio>
 #include <map>
 
-#include "support/cli/reference.h"
-#include "support/cli/text.h"
+#include "support/check/reference.h"
+#include "support/common/text.h"
 #include "support/common/numbers.h"
 #include "tests/cases.h"
 
 namespace flash::test {
 namespace {
 
-using cli::Check;
+using flash::Check;
 using cli::check_outputs;
 using doctest::Contains;
 
@@ -46,21 +46,21 @@ void solve(auto& workload) { REQUIRE(bool(cli::run(workload, Backend::cpu))); }
 // The names of the results that fail, run together.
 std::string failed(const Check& check) {
   std::string text;
-  for (const cli::Comparison& output : check.outputs) text += output.passed() ? "" : output.name;
+  for (const flash::Comparison& output : check.outputs) text += output.passed() ? "" : output.name;
   return text;
 }
-std::string failed(const auto& workload, double effort = cli::default_effort) {
+std::string failed(const auto& workload, double effort = flash::default_effort) {
   return failed(check_outputs(workload.p, workload.g, effort));
 }
-doctest::String failure(const auto& workload, double effort = cli::default_effort) {
+doctest::String failure(const auto& workload, double effort = flash::default_effort) {
   return check_outputs(workload.p, workload.g, effort).failure().c_str();
 }
-doctest::String notes(const Check& check) { return cli::join(check.notes).c_str(); }
+doctest::String notes(const Check& check) { return flash::join(check.notes).c_str(); }
 
 // Judges one result, with no other in sight.
 Check check_alone(const Trial& trial, Which which, const Tensor& result,
-                  double effort = cli::default_effort) {
-  std::array<cli::Candidate, names.size()> c;
+                  double effort = flash::default_effort) {
+  std::array<flash::Candidate, names.size()> c;
   c[which] = {result.input(), result.dtype};
   Attention p = trial.p;
   p.o = {};
@@ -251,7 +251,7 @@ TEST_CASE("check: no result's verdict depends on another result") {
   Trial trial({.heads = 2, .kv_heads = 1, .seq = 200, .dim = 16});
   solve(trial);
   const Tensors t = trial.tensors();
-  for (const double effort : {cli::default_effort, 1e3}) {
+  for (const double effort : {flash::default_effort, 1e3}) {
     CHECK(check_alone(trial, dK, copy_of(trial, t.dk), effort).outputs.size() == 1);
     CHECK(check_alone(trial, dK, copy_of(trial, t.dk), effort).passed());
   }
@@ -484,7 +484,7 @@ std::map<std::string, double> expect_random_problems_pass(Backend backend, int f
   std::map<std::string, double> worst;
   const auto expect_pass = [&](const Check& check) {
     CHECK(check.failure() == "");
-    for (const cli::Comparison& x : check.outputs) {
+    for (const flash::Comparison& x : check.outputs) {
       worst[x.name] = std::max(worst[x.name], x.error == 0 ? 0 : x.error / x.limit);
     }
   };

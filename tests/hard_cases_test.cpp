@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <climits>
 
-#include "support/cli/text.h"
+#include "support/common/text.h"
 #include "tests/cases.h"
 
 namespace flash::test {
@@ -28,7 +28,7 @@ template <class Body>
 void for_each_bias(std::initializer_list<float> values, Body body) {
   for (const float value : values) {
     for (const bool dense : {false, true}) {
-      SUBCASE(cli::concat(dense ? "dense " : "by key ", value).c_str()) { body(value, dense); }
+      SUBCASE(flash::concat(dense ? "dense " : "by key ", value).c_str()) { body(value, dense); }
     }
   }
 }
@@ -112,7 +112,7 @@ TEST_ON_EVERY_BACKEND("a score too large for LSE spares the forward, and the che
   REQUIRE(trial.run(backend));
   CHECK_ROWS(t.o, {1.5});
   check_finite_gradients(t);
-  const cli::Check check = expect_right(trial);
+  const flash::Check check = expect_right(trial);
   CHECK(check.notes.at(0).find("one fp32 LSE") != std::string::npos);
 }
 
@@ -216,7 +216,7 @@ TEST_ON_EVERY_BACKEND("scores that jump in a late tile") {
       if (backend == Backend::emulated && keys > 700) continue;
       const bool huge = jump > 100;  // fp16 cannot hold it, so it goes in the scale
       const Case shape = {.seq = keys > 700 ? 300 : 100, .seq_k = keys, .scale = huge ? jump : 1};
-      SUBCASE(cli::concat("by ", jump, " in ", keys, " keys").c_str()) {
+      SUBCASE(flash::concat("by ", jump, " in ", keys, " keys").c_str()) {
         with_ramp(shape, [&](Trial& trial, const Tensors& t) {
           const int late = keys - 200;  // only the odd rows' score for this key is not 0
           for (int row = 1; row < shape.seq; row += 2) set(t.q, 0, 0, row, 0, 1);

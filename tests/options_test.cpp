@@ -3,7 +3,7 @@
 
 #include <doctest/doctest.h>
 
-#include "support/cli/text.h"
+#include "support/common/text.h"
 
 namespace flash::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "support/cli/measure.h"
-#include "support/cli/text.h"
+#include "support/common/text.h"
 #include "support/common/mask.h"
 #include "tests/workloads.h"
 

@@ -1,14 +1,14 @@
 // The fused softmax, on every back end, compared with float64 element by element.
 #include "support/cli/machine.h"
-#include "support/cli/reference.h"
-#include "support/cli/text.h"
+#include "support/check/reference.h"
+#include "support/common/text.h"
 #include "support/common/numbers.h"
 #include "tests/cases.h"
 
 namespace flash::test {
 namespace {
 
-using cli::concat;
+using flash::concat;
 using cli::RandomMask;
 using cli::SoftmaxWorkload;
 using reference::Position;

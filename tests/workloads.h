@@ -4,7 +4,7 @@
 //   Status status = run(w, Backend::cuda);
 //   Check check = check_outputs(w.p, w.g);
 #pragma once
-#include "support/cli/check.h"
+#include "support/check/check.h"
 #include "support/cli/patterns.h"
 
 namespace flash::cli {

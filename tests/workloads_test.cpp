@@ -77,7 +77,7 @@ void long_causal_backward(int heads, int seq, Backend backend) {
   Dice dice(0);
   for (const Tensor& input : {t.q, t.k, t.v, t.d_o}) fill_uniform(input, dice);
   REQUIRE(trial.run(backend));
-  for (const cli::Comparison& output : expect_right(trial).outputs) CHECK(output.limit < 1e-2);
+  for (const flash::Comparison& output : expect_right(trial).outputs) CHECK(output.limit < 1e-2);
 }
 
 // ---- Inference attention (DeepSpeed) ----

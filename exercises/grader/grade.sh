@@ -95,7 +95,7 @@ explain_sudden_end() {
 # Exercises 12 to 14 are whole CUDA files, which `make judge` grades. The verdict is that of its last
 # run: on the GPU if it got that far, and otherwise on the emulator.
 run_judge() {
-  judged=$(exercises/judge/judge.sh "$source" --json "$@" ${ARGS-} 2>&4)
+  judged=$(support/judge/judge.sh "$source" --json "$@" ${ARGS-} 2>&4)
   status=$?
   [ $status -le 1 ] || finish 2 'It does not compile, or the judge cannot run it.'
   verdict=$(printf '%s\n' "$judged" |

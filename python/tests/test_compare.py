@@ -17,9 +17,9 @@ import torch
 from torch.testing import assert_close
 
 import flash_ref
-from compare import __main__ as command
-from compare import contenders, measure, publish, results, tables
-from compare.cases import CASES, DENSE_BIAS, MASKS, PADDED, SECTIONS, SETS, Case
+from bench import __main__ as command
+from bench import contenders, measure, publish, results, tables
+from bench.cases import CASES, DENSE_BIAS, MASKS, PADDED, SECTIONS, SETS, Case
 
 PYTHON = Path(__file__).parents[1]
 H100 = results.RECORDED_DEVICE
@@ -40,7 +40,7 @@ SMALL = [
 def test_a_run_writes_json_and_a_chart(tmp_path):
     out = tmp_path / "run.json"
     options = "--sections", "overhead", "cpu-decode", "--commit", "abc", "--out", out
-    subprocess.run([sys.executable, "-m", "compare", *options], cwd=PYTHON, check=True)
+    subprocess.run([sys.executable, "-m", "bench", *options], cwd=PYTHON, check=True)
     run = json.loads(out.read_text())
     assert run["commit"] == "abc"
     passes = [{name: len(ms) for name, ms in row["ms"].items()} for row in run["rows"]]

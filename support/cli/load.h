@@ -3,7 +3,7 @@
 #pragma once
 #include <set>
 
-#include "support/cli/check.h"
+#include "support/check/check.h"
 #include "support/cli/npy.h"
 #include "support/cli/options.h"
 

@@ -8,7 +8,7 @@
 #include <fstream>
 #include <thread>
 
-#include "support/cli/text.h"
+#include "support/common/text.h"
 
 #ifdef _OPENMP
 #include <omp.h>

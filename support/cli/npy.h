@@ -82,13 +82,13 @@ class NpyFile {
     }
   }
 
-  [[noreturn]] void refuse(const auto&... parts) const { cli::refuse(name_, ": ", parts...); }
+  [[noreturn]] void refuse(const auto&... parts) const { flash::refuse(name_, ": ", parts...); }
 
  private:
   static File open_regular_file(const std::string& path) {
     std::error_code error;
     if (!std::filesystem::is_regular_file(path, error)) {  // a pipe could block for ever
-      cli::refuse(path, ": not a regular file; save an array there with numpy.save");
+      flash::refuse(path, ": not a regular file; save an array there with numpy.save");
     }
     File file(std::fopen(path.c_str(), "rb"), std::fclose);
     if (!file) give_up("cannot read ", path, ": ", std::strerror(errno));

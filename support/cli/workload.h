@@ -11,7 +11,7 @@
 #include <numbers>
 
 #include "support/cli/machine.h"
-#include "support/cli/text.h"
+#include "support/common/text.h"
 #include "support/common/numbers.h"
 
 namespace flash::cli {

@@ -1,5 +1,5 @@
 // The part of CUDA C++ that our kernels use, for a plain C++ compiler. `make judge` adds the rest
-// of textbook CUDA, in exercises/judge/textbook.h.
+// of textbook CUDA, in support/emulator/textbook.h.
 #pragma once
 #include <bit>
 #include <cstring>

@@ -1,5 +1,5 @@
 // A fragment is a matrix of fp32 results in one warp's registers, spread over its 32 lanes as the
-// tensor cores leave it. `mma.sync` and `wgmma` agree on this layout, so hopper/ uses it too.
+// tensor cores leave it. `mma.sync` and `wgmma` agree on this layout, so support/hopper/ uses it too.
 //
 //          column   0   1     2   3     4   5     6   7     8   9
 //                ┌─────────┬─────────┬─────────┬─────────┬─────────

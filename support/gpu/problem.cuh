@@ -220,7 +220,7 @@ struct Tiling {
   int sum_bytes = 0;          // for each element of Q that the kernel adds to in global memory
   bool may_split = true;      // whether the kernel can store a part of a result
   int tiles_to_even_out = 4;  // how many work tiles of falling length each block should end with
-  bool by_sequence = false;   // whether packed sequences start new tiles: see hopper/sequences.cuh
+  bool by_sequence = false;   // whether packed sequences start new tiles: see support/hopper/sequences.cuh
 };
 
 // Takes the workspace for the tables and the parts, and starts the kernels that fill the tables.

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-#include "exercises/judge/judge.h"
+#include "support/judge/judge.h"
 #include "flash.h"
 
 namespace flash_judge {

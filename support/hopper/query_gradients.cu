@@ -1,6 +1,6 @@
 // dQ in a kernel of its own, as in backward.cu at the root. The block is the forward's, with dO
 // beside Q. Each row's sum stays in registers, so it is added up in a fixed order.
-#include "hopper/row_block.cuh"
+#include "support/hopper/row_block.cuh"
 
 namespace flash::gpu::hopper {
 namespace {

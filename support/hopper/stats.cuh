@@ -1,6 +1,6 @@
 // All that the backward pass needs to know of each row: its LSE, and δ = rowsum(dO ∘ O) - dLSE.
 #pragma once
-#include "hopper/tile.cuh"
+#include "support/hopper/tile.cuh"
 
 namespace flash::gpu::hopper {
 

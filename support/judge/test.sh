@@ -16,7 +16,7 @@ expect() {
   (
     status=$1 name=$2 pattern=$4
     shift 4
-    exercises/judge/judge.sh "$work/$count/my.cu" --emulator $options "$@" > "$work/$count/log" 2>&1
+    support/judge/judge.sh "$work/$count/my.cu" --emulator $options "$@" > "$work/$count/log" 2>&1
     if [ $? = "$status" ] && tr '\n' ' ' < "$work/$count/log" | grep -Eq "$pattern"; then
       echo "ok      $name"
       touch "$work/$count/passed"
@@ -93,7 +93,7 @@ expect 2 'a header outside the subset' 's/<cmath>/<mma.h>/; s/^struct Shape/usin
 expect 2 'another signature' 's/void forward(/&int batch, /' 'must define'
 expect 2 'a bad option' '' 'takes a whole number' --seq 0
 
-file=exercises/judge/test_kernel.cu options=
+file=support/judge/test_kernel.cu options=
 expect 0 'the rest of the subset, at one head size' '' 'refuses dim 64.*fp16, dim 128.*dim 32.*refused'
 options='--dim 128'
 expect 1 'a misaligned vector' 's/float4\*>(q)/float4*>(q + 2)/' 'misaligned.*16 bytes at once'

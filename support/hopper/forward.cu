@@ -10,7 +10,7 @@
 //
 // The loop starts at a softmax. The pipeline never drains: a work tile's last O goes with the next
 // one's first S.
-#include "hopper/row_block.cuh"
+#include "support/hopper/row_block.cuh"
 #include "support/gpu/split.cuh"
 #include "support/gpu/tile.cuh"
 

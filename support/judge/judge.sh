@@ -46,7 +46,7 @@ wrapped() {
   "$@" < "$source"
   printf '\n#line 1 "judge.h"\nJUDGE_ENTRY(%s)\n' $dtypes
 }
-rewrite() { sed -E -f exercises/judge/shared.sed | sed -E -f support/emulator/launches.sed; }
+rewrite() { sed -E -f support/judge/shared.sed | sed -E -f support/emulator/launches.sed; }
 
 # textbook.h stands in for CUDA's headers. The compiler must leave each access as it is written, or
 # a float4 would reach the hooks as four floats. A fiber's stack has 64 KB.
@@ -57,7 +57,7 @@ build_emulator() {
   LC_ALL=C $JUDGE_CXX -std=c++20 -O1 -g1 -fno-tree-sra -fno-tree-fre -fno-tree-dominator-opts \
     -finline-functions -fno-strict-aliasing -fno-threadsafe-statics -Wno-narrowing \
     -Werror=frame-larger-than=49152 -fsanitize=thread --param tsan-instrument-func-entry-exit=0 \
-    -I"$work" -I"$(dirname "$source")" -I. -Iexercises -include exercises/judge/textbook.h \
+    -I"$work" -I"$(dirname "$source")" -I. -Iexercises -include support/emulator/textbook.h \
     -c "$work/emulator.cpp" -o "$work/emulator.o" &&
     $JUDGE_CXX -no-pie $JUDGE_CORE $JUDGE_EMULATOR "$work/emulator.o" $JUDGE_LIBRARIES \
       -o "$work/emulator"
@@ -66,7 +66,7 @@ build_emulator() {
 build_gpu() {
   wrapped cat > "$work/gpu.cu"
   $JUDGE_NVCC -std=c++20 -O3 --expt-relaxed-constexpr $JUDGE_TARGETS -I"$(dirname "$source")" -I. \
-    -Iexercises -include exercises/judge/judge.h -c "$work/gpu.cu" -o "$work/gpu.o" &&
+    -Iexercises -include support/judge/judge.h -c "$work/gpu.cu" -o "$work/gpu.o" &&
     $JUDGE_CXX $JUDGE_CORE "$work/gpu.o" $JUDGE_GPU $JUDGE_LIBRARIES -o "$work/gpu"
 }
 
@@ -80,7 +80,7 @@ outside_subset() {
   } | sort -u | paste -sd, - | sed 's/,/, /g'
 }
 
-run() { "$work/$1" python/flash_ref/trials.txt "$work/$1.json" $options || finish $?; }
+run() { "$work/$1" support/check/trials.txt "$work/$1.json" $options || finish $?; }
 
 [ -z "$gpu" ] || build_gpu > "$work/gpu.log" 2>&1 &
 [ -z "$emulator" ] || build_emulator > "$work/emulator.log" 2>&1

@@ -1,6 +1,6 @@
 // Chooses rows and keys, compares each with the reference within its limit (error_model.h), and
 // describes the ones that are wrong.
-#include "support/cli/check.h"
+#include "support/check/check.h"
 
 #include <atomic>
 #include <cfloat>
@@ -8,10 +8,10 @@
 #include <thread>
 #include <utility>
 
-#include "support/cli/error_model.h"
+#include "support/check/error_model.h"
 #include "support/common/numbers.h"
 
-namespace flash::cli {
+namespace flash {
 namespace {
 
 using namespace reference;
@@ -375,4 +375,4 @@ double check_bytes(const Softmax& p) {
   return std::min<double>(std::thread::hardware_concurrency(), rows) * p.seq_k * 3 * sizeof(Score);
 }
 
-}  // namespace flash::cli
+}  // namespace flash

@@ -3,7 +3,7 @@
 #pragma once
 #include <algorithm>
 
-#include "support/cli/reference.h"
+#include "support/check/reference.h"
 
 namespace flash::reference {
 

@@ -1,8 +1,8 @@
 // A block that owns keys and loops over the rows, for the backward pass: its shared memory and its
 // producer. It is row_block.cuh's counterpart, and has the same scheduler.
 #pragma once
-#include "hopper/stats.cuh"
-#include "hopper/sums.cuh"
+#include "support/hopper/stats.cuh"
+#include "support/hopper/sums.cuh"
 
 namespace flash::gpu::hopper {
 

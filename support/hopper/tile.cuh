@@ -2,8 +2,8 @@
 #pragma once
 #include <array>
 
-#include "hopper/tma.cuh"
-#include "hopper/wgmma.cuh"
+#include "support/hopper/tma.cuh"
+#include "support/hopper/wgmma.cuh"
 
 namespace flash::gpu::hopper {
 

@@ -2,7 +2,7 @@
 // way out, and a dense bias on its way in. A lane holds only scattered pairs, while memory is fast
 // only in long runs, so both pass through a staging buffer in shared memory where there is room.
 #pragma once
-#include "hopper/tile.cuh"
+#include "support/hopper/tile.cuh"
 #include "support/gpu/mask.cuh"
 
 namespace flash::gpu::hopper {

@@ -2,15 +2,15 @@
 # make check-judge                                        proves that it tells right from wrong
 .PHONY: judge check-judge
 
-judge_core := $(call objects,exercises/judge/judge.cpp) $(checker)
-judge_emulator := $(call objects,exercises/judge/emulator.cpp $(wildcard support/emulator/*.cpp))
-judge_gpu := $(if $(installed_targets),$(call objects,exercises/judge/gpu.cpp) $(BUILD)/libflash.a)
+judge_core := $(call objects,support/judge/judge.cpp) $(checker)
+judge_emulator := $(call objects,support/emulator/monitor.cpp $(emulator))
+judge_gpu := $(if $(installed_targets),$(call objects,support/judge/gpu.cpp) $(BUILD)/libflash.a)
 judge_parts := $(judge_core) $(judge_emulator) $(judge_gpu)
 
 judge = JUDGE_CXX='$(CXX)' JUDGE_NVCC='$(NVCC)' JUDGE_LIBRARIES='$(LDFLAGS) $(libraries) $(LDLIBS)' \
         JUDGE_TARGETS='$(foreach target,$(installed_targets),$(call gencode,$(target)))' \
         JUDGE_CORE='$(judge_core)' JUDGE_EMULATOR='$(judge_emulator)' JUDGE_GPU='$(judge_gpu)' \
-        exercises/judge/judge.sh
+        support/judge/judge.sh
 
 judge: $(if $(KERNEL),$(judge_parts))
 	@$(judge) "$$KERNEL" $(ARGS)

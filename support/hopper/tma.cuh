@@ -3,7 +3,7 @@
 #pragma once
 #include <cuda.h>
 
-#include "hopper/pipeline.cuh"
+#include "support/hopper/pipeline.cuh"
 
 namespace flash::gpu::hopper {
 

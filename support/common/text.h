@@ -11,7 +11,7 @@
 
 #include "flash.h"
 
-namespace flash::cli {
+namespace flash {
 
 using Texts = std::vector<std::string>;
 
@@ -76,4 +76,4 @@ inline void require(const Status& status) {
   if (!status) give_up(status.message);
 }
 
-}  // namespace flash::cli
+}  // namespace flash

@@ -4,7 +4,7 @@
 // has partial tiles at both ends. Here every sequence is tiled as if it were alone. That takes
 // fewer steps, far fewer of them are partial, and no kernel has to write tables first.
 #pragma once
-#include "hopper/pipeline.cuh"
+#include "support/hopper/pipeline.cuh"
 #include "support/gpu/mask.cuh"
 
 namespace flash::gpu::hopper {

@@ -4,9 +4,9 @@
 // load each tile as soon as there is room for it. Each consumer warpgroup owns 64 rows, and does
 // the arithmetic. Blocks are persistent: each SM has one, which runs until no work is left.
 #pragma once
-#include "hopper/host.cuh"
-#include "hopper/sequences.cuh"
-#include "hopper/stats.cuh"
+#include "support/hopper/host.cuh"
+#include "support/hopper/sequences.cuh"
+#include "support/hopper/stats.cuh"
 
 namespace flash::gpu::hopper {
 

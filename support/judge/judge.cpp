@@ -1,6 +1,6 @@
 // Runs the trials on the user's kernel, and reports. The kernel runs in a child process, so that a
 // crash, a hang or a call of exit() ends in a verdict too. docs/judge.md is the manual.
-#include "exercises/judge/judge.h"
+#include "support/judge/judge.h"
 
 #include <sys/mman.h>
 #include <sys/time.h>
@@ -14,8 +14,8 @@
 #include <random>
 #include <sstream>
 
-#include "support/cli/check.h"
-#include "support/cli/text.h"
+#include "support/check/check.h"
+#include "support/common/text.h"
 #include "support/common/numbers.h"
 
 namespace flash_judge {
@@ -23,7 +23,7 @@ const void** last_instruction = nullptr;
 
 namespace {
 
-using flash::cli::bytes_text, flash::cli::concat, flash::cli::formatted, flash::cli::padded;
+using flash::bytes_text, flash::concat, flash::formatted, flash::padded;
 
 const char* const usage =
     "Usage: make judge KERNEL=my.cu ARGS='OPTIONS'. docs/judge.md explains the options:\n"
@@ -143,7 +143,7 @@ struct Array {
   }
   void upload() { copy(device, host.data(), 2 * host.size()); }
   flash::Input view() const { return {host.data(), 0, seq * columns, columns, 1}; }
-  flash::cli::Candidate candidate() const { return {view(), dtype}; }
+  flash::Candidate candidate() const { return {view(), dtype}; }
 
   void fill(auto value_at) {
     with_type(dtype, [&]<class T>(T) {
@@ -170,7 +170,7 @@ struct Array {
   }
 };
 
-void expect_pass(const flash::cli::Check& check, const Trial& trial, const std::string& suspicion) {
+void expect_pass(const flash::Check& check, const Trial& trial, const std::string& suspicion) {
   if (check.passed()) return;
   const auto& wrong = *std::ranges::find_if(check.outputs, [](auto& c) { return !c.passed(); });
   std::string cause = trial.causes[report->in_backward];
@@ -217,7 +217,7 @@ void run_trial(const Trial& trial, int dim) {
     const itimerval never = {};
     setitimer(ITIMER_PROF, &never, nullptr);
     alarm(0);
-    std::array<flash::cli::Candidate, 5> results = {o.candidate(), lse.candidate()};
+    std::array<flash::Candidate, 5> results = {o.candidate(), lse.candidate()};
     if (pass == 0) {
       for (Array* array : {&o, &lse}) array->download();
       expect_pass(check_outputs(p, {}, results), trial, suspicion);
@@ -369,7 +369,7 @@ std::string try_other_dims(const std::vector<int>& dims, const Trial& trial) {
                  wrong ? concat(". If you support it, --dim ", dim, " says why.") : "."));
     json.push_back(concat("\"", dim, "\": ", json_string(outcome)));
   }
-  return flash::cli::join(json);
+  return flash::join(json);
 }
 
 // Returns the exit status.

@@ -1,6 +1,6 @@
 // dQ's sums, which many blocks add to, in fp32 in the workspace, and how they are converted to dQ.
 #pragma once
-#include "hopper/staging.cuh"
+#include "support/hopper/staging.cuh"
 
 namespace flash::gpu::hopper {
 

@@ -9,14 +9,14 @@
 #include <utility>
 #include <vector>
 
-#include "exercises/judge/judge.h"
-#include "exercises/judge/textbook.h"
-#include "support/cli/text.h"
+#include "support/judge/judge.h"
+#include "support/emulator/textbook.h"
+#include "support/common/text.h"
 
 namespace flash_judge {
 namespace {
 
-using flash::cli::concat;
+using flash::concat;
 using namespace flash::emulated;
 
 constexpr int word_bytes = 4, sector_bytes = 32;

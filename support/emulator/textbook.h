@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "exercises/judge/judge.h"
+#include "support/judge/judge.h"
 #include "support/common/numbers.h"
 #include "support/emulator/cuda.h"
 

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "support/cli/text.h"
+#include "support/common/text.h"
 
-namespace flash::cli {
+namespace flash {
 
 // A result to be judged, or none if its data is null. However it is stored, it is held to the
 // precision of the problem's dtype.
@@ -56,4 +56,4 @@ Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
 double check_bytes(const Attention& p);
 double check_bytes(const Softmax& p);
 
-}  // namespace flash::cli
+}  // namespace flash

@@ -11,8 +11,8 @@
 // That is the "fused" form, with five matmuls. Its additions to dQ come in no fixed order, and cost
 // too much for short sequences and large heads. In those cases, for `deterministic` and for dense
 // masks, query_gradients.cu makes dQ first, and this kernel runs without its fourth warpgroup.
-#include "hopper/host.cuh"
-#include "hopper/key_block.cuh"
+#include "support/hopper/host.cuh"
+#include "support/hopper/key_block.cuh"
 #include "support/gpu/split.cuh"
 
 namespace flash::gpu::hopper {

@@ -1,6 +1,6 @@
 // What both passes do on the host: refuse what TMA cannot take, and describe tensors to it.
 #pragma once
-#include "hopper/staging.cuh"
+#include "support/hopper/staging.cuh"
 
 namespace flash::gpu::hopper {
 
