@@ -124,19 +124,6 @@ $(BUILD)/%.cpp.o: %.cpp $(BUILD)/cxx.settings
 	$(call say,c++,$<)
 	$(CXX) $(flags) $(CXXFLAGS) $(own_flags) -c $< -o $@
 
-$(BUILD)/emulated/%.cu.o: %.cu $(BUILD)/cxx.settings
-	@mkdir -p $(@D)
-	$(call say,emulated,$<)
-	$(CXX) $(flags) $(CXXFLAGS) -iquote $(BUILD) -x c++ -c $< -o $@
-
-# simple_backend.cu includes simple.cu, whose launches must be rewritten for the emulator. Its
-# shared tiles go on the heap, or every thread of every program would be given room for them.
-$(BUILD)/emulated/support/gpu/simple_backend.cu.o: $(BUILD)/emulated/simple.inc
-$(BUILD)/emulated/simple.inc: simple.cu support/emulator/launches.sed $(clean_first)
-	@mkdir -p $(@D)
-	{ echo '#line 1 "$<"' && sed -E -f support/emulator/launches.sed $<; } | sed -E \
-	  's/__shared__ ([[:alnum:]_]+) (([[:alnum:]_]+)[[:alnum:]_, ]*);/struct \3_ { \1 \2; }; auto\& [\2] = on_heap<\3_>();/' > $@
-
 # The log beside the object keeps ptxas's report of registers and spills. When ptxas has to
 # serialise wgmma, at a great cost in speed, it says so only there, so we make it a warning.
 $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
@@ -196,9 +183,9 @@ run-fuzz%: $(BUILD)/fuzz%
 	@mkdir -p $<.corpus
 	$< -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=$<- $(ARGS) $<.corpus
 
--include support/judge/judge.mk exercises/exercises.mk
+-include $(sort $(wildcard support/*/*.mk)) exercises/exercises.mk python/python.mk
 
-# ---- Installing, and Python
+# ---- Installing
 
 $(BUILD)/libflash.a: $(library)
 	$(call say,archive,$@)
@@ -218,17 +205,6 @@ install: $(BUILD)/flash $(BUILD)/libflash.a
 dist:
 	$(call say,archive,flash-$(version).tar.gz)
 	git archive --prefix=flash-$(version)/ -o flash-$(version).tar.gz HEAD
-
-$(BUILD)/libflash_ref.so: $(call objects,$(wildcard python/*.cpp)) $(checker) $(library)
-	$(link) -shared
-python: $(BUILD)/libflash_ref.so
-	install $< python/flash_ref/
-test-python: python $(BUILD)/flash
-	cd python && FLASH=$(abspath $(BUILD)/flash) $(PYTHON) -m pytest $(ARGS)
-compare: python
-	PYTHONPATH=python $(PYTHON) -m bench --out $(BUILD)/compare.json $(ARGS)
-publish:
-	PYTHONPATH=python $(PYTHON) -m bench.publish $(wildcard docs/results/*.json)
 
 # ---- Formatting and lint
 

@@ -101,6 +101,7 @@ int print_error(Exit exit, const std::string& message) {
 }  // namespace flash::cli
 
 int main(int argc, char** argv) {
+  using namespace flash;
   using namespace flash::cli;
   std::signal(SIGXFSZ, SIG_IGN);  // a file-size limit is then an error like a full disk
   try {

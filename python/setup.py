@@ -13,7 +13,7 @@ from setuptools.command.sdist import sdist
 HERE = Path(__file__).resolve().parent
 BUNDLE = "library"  # where a source distribution keeps the C++, which a checkout has one level up
 ROOT = HERE / BUNDLE if (HERE / BUNDLE).is_dir() else HERE.parent
-SOURCES = "Makefile", "*.h", "*.cpp", "*.cu", "support/**/*", "python/*.cpp"
+SOURCES = "Makefile", "*.h", "*.cpp", "*.cu", "support/**/*", "python/*.cpp", "python/*.mk"
 LIBRARY = "build/libflash_ref.so"
 
 
