@@ -87,7 +87,7 @@ const char* flash_check_attention(const void* record) {
   const std::array candidates = {r.o.candidate(), r.lse.candidate(), r.dq.candidate(),
                                  r.dk.candidate(), r.dv.candidate()};
   const Gradients g = {.d_o = r.d_o, .d_lse = r.d_lse};
-  return serialised(flash::check_outputs(p, g, candidates, r.chosen_effort()));
+  return serialised(flash::check_outputs(p, g, candidates, {r.chosen_effort()}));
 }
 
 const char* flash_check_softmax(const void* record) {
@@ -95,6 +95,6 @@ const char* flash_check_softmax(const void* record) {
   auto p = r.problem<Softmax>();
   p.x = r.x;
   const std::array candidates = {r.y.candidate(), r.dx.candidate()};
-  return serialised(flash::check_outputs(p, {r.dy}, candidates, r.chosen_effort()));
+  return serialised(flash::check_outputs(p, {r.dy}, candidates, {r.chosen_effort()}));
 }
 }

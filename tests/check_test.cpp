@@ -65,7 +65,7 @@ Check check_alone(const Trial& trial, Which which, const Tensor& result,
   Attention p = trial.p;
   p.o = {};
   p.lse = nullptr;
-  return check_outputs(p, {.d_o = trial.g.d_o, .d_lse = trial.g.d_lse}, c, effort);
+  return check_outputs(p, {.d_o = trial.g.d_o, .d_lse = trial.g.d_lse}, c, {effort});
 }
 
 // An fp32 copy of a result, in another layout.

@@ -48,7 +48,7 @@ Check check_outputs(auto p, auto g, double effort = default_effort) {
   for (const Slot& slot : slots_of(p, g)) {
     if (slot.is_output()) outputs.push_back({slot.tensor.input(), slot.tensor.dtype});
   }
-  return check_outputs(p, g, outputs, effort);
+  return check_outputs(p, g, outputs, {effort});
 }
 
 // The rows of `patterns`. patterns_test.cpp checks that each name means what it says.

@@ -336,12 +336,13 @@ struct AttentionCheck {
 }  // namespace
 
 Check check_outputs(const Attention& p, const Gradients& g, std::span<const Candidate> candidates,
-                    double effort) {
-  return AttentionCheck{p, g, candidates, effort}.run();
+                    const CheckOptions& options) {
+  return AttentionCheck{p, g, candidates, options.effort}.run();
 }
 
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
-                    std::span<const Candidate> candidates, double effort) {
+                    std::span<const Candidate> candidates, const CheckOptions& options) {
+  const double effort = options.effort;
   Tally y = {"y", candidates[0], p.dtype, p.seq_k, p.heads, p.seq, p.seq_k};
   Tally dx = {"dx", candidates[1], p.dtype, p.seq_k, p.heads, p.seq, p.seq_k};
   RowCounts counts;

@@ -2,6 +2,7 @@
 // docs/checking.md derives the rule. Every pointer is to host memory, with any strides.
 #pragma once
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,15 +43,21 @@ struct Check {
   }
 };
 
-// A problem is sampled if it has more than about this many scores at d = 64.
-inline constexpr double default_effort = 1e7;
+struct CheckOptions {
+  // A problem is sampled if it has more than about this many visible scores at d = 64.
+  double effort = INFINITY;
+  bool loose = false;  // a 16-bit kernel may also round S, dP and its sums to the dtype
+  // Is told the share of the work that is done, from 0 to 1, often and by one thread at a time.
+  std::function<void(double)> progress;
+};
+inline constexpr double default_effort = 1e7;  // for a quick check: about a second
 
 // These read only the inputs in `p` and `g`. The candidates are O, LSE (with one column), dQ, dK
 // and dV; or y and dx. A gradient can be judged only if dO (or dy) is given.
 Check check_outputs(const Attention& p, const Gradients& g, std::span<const Candidate> candidates,
-                    double effort = default_effort);
+                    const CheckOptions& options = {});
 Check check_outputs(const Softmax& p, const SoftmaxGradients& g,
-                    std::span<const Candidate> candidates, double effort = default_effort);
+                    std::span<const Candidate> candidates, const CheckOptions& options = {});
 
 // At least what the check will allocate. It grows with seq + seq_k, never with their product.
 double check_bytes(const Attention& p);

@@ -125,7 +125,7 @@ Result measure(auto& w, const Plan& plan, std::optional<int> runs, double effort
   if (s.launch.on_gpu) w.memory.download();
 
   show_progress("checking against float64");
-  result.check = check_outputs(w.p, w.g, outputs, effort);
+  result.check = check_outputs(w.p, w.g, outputs, {effort});
   if (runs == 0) return result;
 
   show_progress("timing " + name_of(plan.backend));
