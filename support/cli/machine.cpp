@@ -3,18 +3,13 @@
 
 #include <sys/resource.h>
 
-#include <chrono>
 #include <cstring>
 #include <fstream>
-#include <thread>
 
-#include "support/common/text.h"
+#include "support/common/timer.h"
 
 #ifdef _OPENMP
 #include <omp.h>
-#endif
-#ifdef FLASH_CUDA
-#include <cuda_runtime.h>
 #endif
 
 namespace flash::cli {
@@ -100,63 +95,24 @@ void host_copy(char* to, const char* from, size_t bytes, void* /*stream*/) {
   for_each_chunk(bytes, [&](size_t at, size_t n) { std::memcpy(to + at, from + at, n); });
 }
 
-std::vector<double> host_times(const Work& work, std::optional<int> runs) {
-  constexpr double enough_ms = 250;
-  constexpr int fewest_runs = 3, most_runs = 1000;
-  using Clock = std::chrono::steady_clock;
-  std::vector<double> times;
-  double total_ms = 0;
-  while (std::ssize(times) < runs.value_or(total_ms < enough_ms ? most_runs : fewest_runs)) {
-    const Clock::time_point start = Clock::now();
-    work(nullptr);
-    times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
-    total_ms += times.back();
-  }
-  return times;
+std::vector<double> times_on_host(const Work& work, std::optional<int> runs) {
+  return host_times([&] { work(nullptr); }, runs);
 }
 
 // ---- The GPU ----
 
 #ifdef FLASH_CUDA
-void must(cudaError_t error, const char* doing) {
-  if (error) give_up("the GPU failed while ", doing, ": ", cudaGetErrorString(error));
-}
-
-const auto timed_stream = cudaStreamPerThread;  // the default stream cannot be captured
-constexpr size_t flush_bytes = 256 << 20;
-
 // Replaying captured work means that the host's time to launch it is never measured.
 cudaGraphExec_t capture(const Work& work) {
+  const auto stream = cudaStreamPerThread;  // the default stream cannot be captured
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
-  must(cudaStreamBeginCapture(timed_stream, cudaStreamCaptureModeGlobal), "capturing a graph");
-  work(timed_stream);
-  must(cudaStreamEndCapture(timed_stream, &graph), "capturing a graph");
+  must(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "capturing a graph");
+  work(stream);
+  must(cudaStreamEndCapture(stream, &graph), "capturing a graph");
   must(cudaGraphInstantiateWithFlags(&executable, graph, 0), "building a graph");
   cudaGraphDestroy(graph);
   return executable;
-}
-
-// Before each replay, zeroing a buffer several times the size of L2 evicts the inputs. It also
-// takes the GPU longer than the host needs to enqueue a replay, so the GPU never waits for us.
-std::vector<double> replay(cudaGraphExec_t graph, char* flush, int runs) {
-  std::vector<cudaEvent_t> events(size_t{2} * runs);  // each run's start and stop
-  for (cudaEvent_t& event : events) must(cudaEventCreate(&event), "making an event");
-  for (size_t n = 0; n < events.size(); n += 2) {
-    must(cudaMemsetAsync(flush, 0, flush_bytes, timed_stream), "flushing L2");
-    must(cudaEventRecord(events[n], timed_stream), "timing");
-    must(cudaGraphLaunch(graph, timed_stream), "timing");
-    must(cudaEventRecord(events[n + 1], timed_stream), "timing");
-  }
-  must(cudaStreamSynchronize(timed_stream), "timing");
-  std::vector<double> times;
-  for (size_t n = 0; n < events.size(); n += 2) {
-    float ms = 0;
-    must(cudaEventElapsedTime(&ms, events[n], events[n + 1]), "timing");
-    times.push_back(ms);
-  }
-  std::ranges::for_each(events, cudaEventDestroy);
-  return times;
 }
 
 double gpu_bytes_free() {
@@ -180,20 +136,9 @@ void gpu_copy(char* to, const char* from, size_t bytes, void* stream) {
   must(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
 }
 
-// A busy GPU reaches its power limit and slows down, so it idles first, and is timed briefly.
-std::vector<double> gpu_times(const Work& work, std::optional<int> runs) {
-  constexpr auto rest = std::chrono::milliseconds(100);
-  constexpr double warm_up_ms = 5, measured_ms = 40;
-  constexpr double flush_ms = 0.1;  // roughly; it keeps the shortest kernels to some hundred runs
-  constexpr int trial_runs = 5;
-
-  const Buffer flush = gpu_allocate(flush_bytes);
+std::vector<double> times_on_gpu(const Work& work, std::optional<int> runs) {
   const std::shared_ptr<CUgraphExec_st> graph(capture(work), cudaGraphExecDestroy);
-  const auto time = [&](int n) { return replay(graph.get(), flush.get(), n); };
-  std::this_thread::sleep_for(rest);
-  const double each_ms = std::ranges::min(time(trial_runs)) + flush_ms;
-  time(std::max(int(warm_up_ms / each_ms), 1));
-  return time(runs.value_or(std::max(int(measured_ms / each_ms), 1)));
+  return gpu_times([&] { must(cudaGraphLaunch(graph.get(), nullptr), "timing"); }, runs);
 }
 
 Device look_for_gpu() {
@@ -205,7 +150,7 @@ Device look_for_gpu() {
   cudaError_t error = cudaGetDevice(&device);
   if (error == cudaSuccess) error = cudaGetDeviceProperties(&properties, device);
   if (error != cudaSuccess) return {false, concat("no usable GPU: ", cudaGetErrorString(error))};
-  return {true, properties.name, gpu_bytes_free, gpu_allocate, gpu_copy, gpu_times};
+  return {true, properties.name, gpu_bytes_free, gpu_allocate, gpu_copy, times_on_gpu};
 }
 #else
 Device look_for_gpu() { return {false, "this build has no GPU code, as it was made without nvcc"}; }
@@ -216,7 +161,7 @@ Device look_for_gpu() { return {false, "this build has no GPU code, as it was ma
 const Device& host() {
   static const std::string model = field("/proc/cpuinfo", "model name\t: ");
   static const auto name = concat(model.empty() ? "CPU" : model, ", ", host_threads(), " threads");
-  static const Device cpu = {true, name, host_bytes_free, host_allocate, host_copy, host_times};
+  static const Device cpu = {true, name, host_bytes_free, host_allocate, host_copy, times_on_host};
   return cpu;
 }
 

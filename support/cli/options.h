@@ -1,11 +1,9 @@
 // One table of flags drives the parser, --help, and the list that follows a misspelt flag.
 #pragma once
-#include <cctype>
-#include <charconv>
-#include <cstdlib>
 #include <span>
 
 #include "support/cli/patterns.h"
+#include "support/common/flags.h"
 
 namespace flash::cli {
 
@@ -29,96 +27,15 @@ struct Options {
   bool json = false, sweep = false, show_mask = false, help = false, version = false;
 };
 
-// Each list is in the order of its type's values.
-inline Texts names_of(bool) { return {"false", "true"}; }
+using flash::names_of;
 inline Texts names_of(Op) { return {"attention", "softmax"}; }
-inline Texts names_of(Dtype) { return {"bf16", "fp16", "fp32"}; }
-inline Texts names_of(Backend) { return {"auto", "cpu", "cuda", "hopper", "emulated", "simple"}; }
 inline Texts names_of(Layout) { return {"bshd", "bhsd", "bhds"}; }
 inline Texts names_of(RandomMask) { return {"none", "padding", "dense"}; }
-std::string name_of(auto value) { return names_of(value)[size_t(value)]; }
-
-// Case does not matter, nor does _ for -, and some flags and values have other names.
-inline std::string canonical(std::string word) {
-  static const std::vector<std::pair<std::string, Texts>> synonyms = {
-      {"--batch", {"--batch-size"}},
-      {"--seq", {"--seq-len"}},
-      {"--causal", {"--masking"}},
-      {"--help", {"-h"}},
-      {"bf16", {"bfloat16"}},
-      {"fp16", {"float16", "half", "f16"}},
-      {"fp32", {"float32", "float", "single", "f32"}},
-      {"true", {"1", "yes"}},
-      {"false", {"0", "no"}}};
-  for (char& c : word) c = c == '_' ? '-' : char(std::tolower(uint8_t(c)));
-  for (const auto& [meaning, others] : synonyms) {
-    if (std::ranges::count(others, word) > 0) return meaning;
-  }
-  return word;
-}
-
-inline size_t index_of(const std::string& word, const Texts& names, const std::string& what) {
-  const auto found = std::ranges::find(names, canonical(word));
-  if (found == names.end()) refuse("unknown ", what, " '", word, "': use one of ", join(names));
-  return found - names.begin();
-}
-
-const auto* find_named(const auto& table, const std::string& word, const std::string& what) {
-  Texts names;
-  for (const auto& entry : table) names.emplace_back(entry.name);
-  return &table[index_of(word, names, what)];
-}
-
-// The word after a flag. How it is read depends on the type of the option that it sets.
-struct Value {
-  std::string flag, text;
-
-  template <class Choice>
-  void read(Choice& to) const {
-    to = Choice(index_of(text, names_of(to), flag));
-  }
-  template <class T>
-  void read(std::optional<T>& to, auto... limits) const {
-    read(to.emplace(), limits...);
-  }
-  void read(const MaskPattern*& to) const { to = find_named(patterns, text, flag); }
-  void read(std::string& to) const { to = text; }
-  void read(uint64_t& to) const { to = whole_number(0, UINT64_MAX); }
-  void read(int& to, int min = 1, int max = max_length) const { to = int(whole_number(min, max)); }
-
-  void read(std::vector<int>& to) const {
-    to.clear();
-    std::istringstream items(text + ",");
-    for (Value item = {flag}; std::getline(items, item.text, ',');) item.read(to.emplace_back());
-  }
-
-  void read(float& to) const {
-    char* end = nullptr;
-    to = std::strtof(text.c_str(), &end);
-    if (end == text.c_str() + text.size() && std::isfinite(to)) return;
-    refuse(flag, " '", text, "': give a finite number that fits a float, such as 0.125");
-  }
-
-  uint64_t whole_number(uint64_t least, uint64_t most) const {
-    uint64_t number = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    const std::string suffix = canonical(text.substr(end - text.data()));
-    const uint64_t unit = suffix == "k" ? 1 << 10 : suffix == "m" ? 1 << 20 : 1;
-    const bool well_formed = error == std::errc() && (suffix.empty() || unit > 1);
-    if (well_formed && number <= most / unit && number * unit >= least) return number * unit;
-    refuse(flag, " '", text, "': give a whole number from ", least, " to ", most);
-  }
-};
-
-struct Flag {
-  std::string name, value, help;  // a flag with no value is a switch
-  std::function<void(const Value&)> set;
-};
 
 inline std::vector<Flag> flags_of(Options& o) {
   constexpr int max_iters = 100'000;
-  const auto into = [](auto& option, auto... limits) {
-    return [&option, limits...](const Value& value) { value.read(option, limits...); };
+  const auto into_mask = [&o](const Value& value) {
+    o.mask = &patterns[index_of(value.text, pattern_names(), value.flag)];
   };
   return {
       {"--op", "NAME", "attention (the default) or softmax", into(o.op)},
@@ -131,7 +48,7 @@ inline std::vector<Flag> flags_of(Options& o) {
       {"--dtype", "NAME", "bf16 (the default), fp16 or fp32; with --in, the files'", into(o.dtype)},
       {"--scale", "X", "multiplies the scores (1/sqrt(dim); 1 for softmax)", into(o.scale)},
       {"--causal", "", "row i sees keys j <= i + seq_k - seq", into(o.causal)},
-      {"--mask", "NAME", "one of the patterns below (full)", into(o.mask)},
+      {"--mask", "NAME", "one of the patterns below (full)", into_mask},
       {"--window", "N", "the size of a pattern's window or prefix", into(o.mask_sizes.window)},
       {"--docs", "A,B,...", "the lengths of a pattern's documents", into(o.mask_sizes.docs)},
       {"--bias", "KIND", "add a random additive mask: padding or dense", into(o.bias)},
@@ -190,20 +107,7 @@ inline void refuse_conflicts(const Options& o) {
 
 inline Options parse_options(std::span<const std::string_view> words) {
   Options options;
-  const std::vector<Flag> flags = flags_of(options);
-  for (size_t n = 0; n < words.size(); n++) {
-    const size_t equals = words[n].find('=');
-    const Flag& flag = *find_named(flags, std::string(words[n].substr(0, equals)), "flag");
-    const bool is_switch = flag.value.empty();
-    std::string text = is_switch ? "true" : "";
-    if (equals != std::string_view::npos) {
-      text = words[n].substr(equals + 1);
-    } else if (n + 1 < words.size() && !words[n + 1].starts_with(is_switch ? "-" : "--")) {
-      text = words[++n];
-    }
-    if (text.empty()) refuse(flag.name, " needs a value: ", flag.help);
-    flag.set({flag.name, text});
-  }
+  parse_flags(flags_of(options), Texts(words.begin(), words.end()));
   if (!options.help) refuse_conflicts(options);
   options.causal = options.causal || options.mask->causal;
   options.mask_sizes.seed = options.seed;
@@ -211,14 +115,12 @@ inline Options parse_options(std::span<const std::string_view> words) {
 }
 
 inline std::string help_text() {
-  constexpr size_t help_column = 22, patterns_a_line = 4;
+  constexpr size_t patterns_a_line = 4;
   std::string text =
       "Usage: flash [flags]      for example: flash --seq 8192 --causal\n"
       "Runs attention forward and backward, checks both against float64, and times them.\n\n";
-  for (Options unused; const Flag& flag : flags_of(unused)) {
-    text += concat(padded(concat("  ", flag.name, " ", flag.value), help_column), flag.help, "\n");
-  }
-  text += "\nPatterns:";
+  Options unused;
+  text += flags_help(flags_of(unused)) + "\nPatterns:";
   for (size_t n = 0; n < patterns.size(); n++) {
     text += concat(n % patterns_a_line == 0 ? "\n  " : "  ", patterns[n].name);
   }

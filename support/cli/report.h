@@ -1,9 +1,8 @@
 // What `flash` prints: one problem in full, a sweep over lengths, or a mask's tiles. Each comes as
 // a table for people, or as JSON, whose keys docs/command-line.md lists.
 #pragma once
-#include <iomanip>
-
 #include "support/cli/measure.h"
+#include "support/common/json.h"
 #include "support/common/mask.h"
 
 namespace flash::cli {
@@ -24,8 +23,6 @@ inline Attention as_attention(const Softmax& p) {
   return same;
 }
 
-// ---- The two writers ----
-
 // One line of a table.
 inline std::string line(const std::string& label, const Texts& cells, size_t label_width = 12,
                         size_t cell_width = 13) {
@@ -36,33 +33,6 @@ inline std::string line(const std::string& label, const Texts& cells, size_t lab
 
 // Three figures, without an exponent.
 inline std::string figure(double x) { return formatted(x < 99.95 ? "%#.3g" : "%.0f", x); }
-
-// A JSON object.
-class Json {
- public:
-  Json& add(const std::string& key, const auto& value) {
-    fields_.push_back(concat(encode(key), ": ", encode(value)));
-    return *this;
-  }
-  std::string text() const { return concat("{", join(fields_), "}"); }
-
- private:
-  static std::string encode(const Json& object) { return object.text(); }
-  static std::string encode(std::integral auto n) { return concat(std::boolalpha, n); }
-  static std::string encode(double x) { return std::isfinite(x) ? formatted("%.7g", x) : "null"; }
-  static std::string encode(std::string text) {
-    std::ranges::replace_if(text, [](unsigned char c) { return c < ' '; }, ' ');
-    return concat(std::quoted(text));
-  }
-  template <class T>
-  static std::string encode(const std::vector<T>& list) {
-    Texts items;
-    for (const T& item : list) items.push_back(encode(item));
-    return concat("[", join(items), "]");
-  }
-
-  Texts fields_;
-};
 
 // ---- What both forms say ----
 

@@ -11,8 +11,8 @@
 #include <numbers>
 
 #include "support/cli/machine.h"
-#include "support/common/text.h"
 #include "support/common/numbers.h"
+#include "support/common/text.h"
 
 namespace flash::cli {
 
