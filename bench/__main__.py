@@ -1,11 +1,10 @@
-"""Checks flash, times it beside its peers, and writes the results as JSON, tables and a chart.
+"""Checks flash, times it beside its peers, and writes the times as CSV, tables and a chart.
 
 The peers spend far longer compiling than running. So worker processes first get all the cases
 ready at once, and then take turns to be timed, with nothing else running.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import subprocess
@@ -14,16 +13,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import torch
 
-from . import chart, tables
+from . import tables, times
 from .cases import SECTIONS, SETS, Case
 from .measure import machine, measure, prepare, run_task, start_worker
-from .results import load, recorded_times
+from .peers import PEERS, is_ours
+from .times import Times
 
 MOST_WORKERS = 12  # each holds a CUDA context and one case's tensors
 
@@ -56,23 +57,23 @@ class Worker:
             return self.run(measure, case, names)
         except Exception as error:
             why = f"the case crashed, or took over {self.timeout} s: {error}".partition("\n")[0]
-            return {"ms": {}, "work": [0, 0], "errors": {case.ours: why}}
+            return Times(case, [], {}, {case.ours: why})
 
 
 def parse_arguments() -> argparse.Namespace:
-    peers = sorted({name for names in SECTIONS.values() for name in names} - {"flash"})
+    peers = [name for name in PEERS if name != "flash"]
     on_cpu, has_gpu = ["cpu", "cpu-decode", "overhead"], torch.cuda.device_count() > 0
     sections = [name for name in SECTIONS if not SETS[name][0].on_cpu] if has_gpu else on_cpu
-    parser = argparse.ArgumentParser(prog="compare", description=__doc__)
+    parser = argparse.ArgumentParser(prog="make compare", description=__doc__)
     option = parser.add_argument
     option("--sections", nargs="+", choices=SETS, default=sections)
-    option("--peers", nargs="*", choices=peers, default=peers, help="run only these")
+    option("--peers", nargs="*", choices=peers, default=peers, help="only these, or none")
     option("--recorded", nargs="+", choices=peers, default=[], help="use their records, if any")
     option("--match", default="", help="only cases whose label contains this")
     option("--limit", type=int, help="only the first few cases of each section")
     option("--timeout", type=int, default=600, help="seconds before a case counts as hung")
     option("--commit", help="the commit to record, where there is no git checkout")
-    option("--out", type=Path, default=Path("compare.json"), help="the JSON file")
+    option("--out", type=Path, default=Path("compare.csv"), help="the CSV file to update")
     arguments = parser.parse_args()
     if not has_gpu and set(arguments.sections) - set(on_cpu):
         parser.error(f"without a GPU, the sections are {', '.join(on_cpu)}")
@@ -90,10 +91,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def contenders(case: Case, device: str, arguments: argparse.Namespace) -> list[str]:
-    recorded = set(arguments.recorded) & set(recorded_times(case, device))
-    chosen = {case.ours, *arguments.peers} - recorded
-    return [name for name in SECTIONS[case.section] if name in chosen]
+def peers_to_run(case: Case, record: Times | None, arguments: argparse.Namespace) -> list[str]:
+    spared = set(arguments.recorded) & set(record.ms if record else ())
+    chosen = {case.ours, *(set(arguments.peers) - spared)}
+    return [n for n, peer in PEERS.items() if n in chosen and case.section in peer.sections.split()]
 
 
 def assign_workers(cases: list[Case], timeout: int) -> dict[Case, Worker]:
@@ -112,11 +113,18 @@ def current_commit() -> str:
     return output.stdout.decode().strip()
 
 
-def save(run: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(run, indent=1) + "\n")
-    partial.replace(path)
+def changes(lines: list[Times], records: dict[Case, Times]) -> list[str]:
+    """Each one's speed now over its earlier speed. A peer's shows how far two runs differ."""
+    ratios: dict[tuple[str, str], list[list[float]]] = {}
+    for t in lines:
+        then = records[t.case].ms if t.case in records else {}
+        for name in (name for name in t.ms if name in then and name not in t.recorded):
+            ratio = [a / b for a, b in zip(then[name], t.ms[name], strict=True)]
+            ratios.setdefault((t.case.section, name), []).append(ratio)
+    return [
+        f"- {section}, {name}: {tables.pair(map(geometric_mean, zip(*own, strict=True)))}"
+        for (section, name), own in ratios.items()
+    ]
 
 
 def main() -> int:
@@ -125,28 +133,38 @@ def main() -> int:
     def report(*words: object) -> None:
         print(f"{time.monotonic() - began:4.0f} s ", *words, file=sys.stderr, flush=True)
 
+    saved = times.load(arguments.out) if arguments.out.exists() else []
     workers = assign_workers(arguments.cases, arguments.timeout)
     machines = [worker.submit(machine) for worker in set(workers.values())]  # starts them all
-    run = machines[0].result() | {"commit": arguments.commit or current_commit(), "rows": []}
-    names = {case: contenders(case, run["device"], arguments) for case in workers}
+    device, versions = machines[0].result()
+    origin = f"{versions}, commit {arguments.commit or current_commit()}"
+    records = {t.case: t for t in times.load(times.PUBLISHED) + saved if t.device == device}
+    names = {case: peers_to_run(case, records.get(case), arguments) for case in workers}
     report(f"Checking and compiling {len(workers)} cases")
     wait([workers[case].submit(prepare, case, name) for case in workers for name in names[case]])
 
+    lines: list[Times] = []
     for case, worker in workers.items():
-        row = asdict(case) | worker.measure(case, names[case])
-        times = {name: [round(ms, 4) for ms in passes] for name, passes in row["ms"].items()}
-        report(case.section, case.label, times, f"FAILED: {row['errors']}" if row["errors"] else "")
-        run["rows"].append(row)
-        save(run, arguments.out)
+        t = worker.measure(case, names[case])
+        ms = ", ".join(f"{name} {tables.pair(passes, '.4f')}" for name, passes in t.ms.items())
+        report(case.section, case.label, ms, f"FAILED: {t.errors}" if t.errors else "")
+        t.device, t.origin = device, origin
+        if case in records:
+            t.keep_peers_of(records[case])
+        lines.append(t)
+        times.save(saved + lines, arguments.out)
 
-    results = load([arguments.out])
-    for section, table in tables.by_section(results).items():
+    for section, table in tables.all_tables(lines).items():
         print(f"\n## {section}\n\n{table}")
-    print(f"\nResults: {arguments.out}")
-    if picture := chart.draw(results):
-        arguments.out.with_suffix(".svg").write_text(picture, "utf-8")
-        print(f"Chart: {arguments.out.with_suffix('.svg')}")
-    return int(any(name.startswith("flash") for row in run["rows"] for name in row["errors"]))
+    if ratios := changes(lines, records):
+        print("\n## Speed now over the record's, as a geometric mean\n", *ratios, sep="\n")
+    print(f"\nTimes: {arguments.out}")
+    if find_spec("matplotlib"):
+        from .chart import draw
+
+        draw(next(iter(tables.by_section(lines).values())), arguments.out.with_suffix(".png"))
+        print(f"Chart: {arguments.out.with_suffix('.png')}")
+    return int(any(is_ours(name) for t in lines for name in t.errors))
 
 
 if __name__ == "__main__":

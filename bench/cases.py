@@ -1,11 +1,11 @@
-"""What is compared: the cases of each section, and who takes part."""
+"""The table of cases. Each belongs to a section, and peers.py says who takes part in which."""
 
-import random
 from dataclasses import dataclass
 from itertools import product
 
+from flash_ref import PATTERNS
+
 PADDED, DENSE_BIAS = "causal+padding", "per-head bias"  # the two masks of `dense-mask`
-PACKED_SEED = 41  # its tokens and visible pairs are within 3% of their means, in each packed case
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Case:
     mask: str = "full"
     dtype: str = "bfloat16"
     seq_k: int | None = None  # only where it differs from seq
+    scores: str = ""  # for trained, how they depart from those of normal inputs
 
     @property
     def label(self) -> str:
@@ -27,16 +28,17 @@ class Case:
         if self.section == "softmax":
             return str((self.batch, self.heads, self.seq, self.dim))
         heads = f"{self.heads}" + (f"/{self.kv_heads}" if self.kv_heads != self.heads else "")
-        dtype = {"bfloat16": "", "float16": " fp16", "float32": " fp32"}[self.dtype]
+        dtype = {"bfloat16": "", "float16": "fp16", "float32": "fp32"}[self.dtype]
         if self.section == "packed":
-            return f"{self.batch} sequences up to {self.seq}, h{heads} d{self.dim} {self.mask}"
+            return f"{self.batch} sequences under {self.seq}, h{heads} d{self.dim} {self.mask}"
         seq = f"{self.seq}" + (f" over {self.seq_k}" if self.seq_k else "")
-        return f"b{self.batch} h{heads} seq {seq} d{self.dim} {self.mask}{dtype}"
+        words = f"b{self.batch} h{heads} seq {seq} d{self.dim}", self.mask, dtype, self.scores
+        return " ".join(filter(None, words))
 
     @property
     def ours(self) -> str:
         """The contender whose speed-up is reported."""
-        return SECTIONS[self.section][0]
+        return "flash-cuda" if self.section == "portable" else "flash"
 
     @property
     def on_cpu(self) -> bool:
@@ -46,32 +48,9 @@ class Case:
     def has_backward(self) -> bool:
         return not self.section.endswith("decode")
 
-    def packed_lengths(self) -> list[int]:
-        generator = random.Random(PACKED_SEED)
-        return [generator.randint(1, self.seq) for _ in range(self.batch)]
-
-
-# Each section's contenders. Those named flash... are ours, and their output is checked.
-SECTIONS = {
-    "dense": ("flash", "flash-cuda", "fa3", "fa4", "cudnn", "fa2"),
-    "models": ("flash", "fa3", "fa4", "cudnn", "fa2"),
-    "masks": ("flash", "flex-fa4", "flex"),
-    "dense-mask": ("flash", "cudnn", "efficient"),
-    "decode": ("flash", "cudnn", "fa2"),
-    "packed": ("flash", "fa3", "fa2"),
-    "deterministic": ("flash", "fa3"),
-    "portable": ("flash-cuda", "fa2"),
-    "alibi": ("flash", "flash-no-bias"),
-    "bias": ("flash", "flash-no-bias", "cudnn"),
-    "off-grid": ("flash", "cudnn", "fa2"),
-    "softmax": ("flash", "compiled", "eager"),
-    "fp32": ("flash", "efficient", "by-hand"),
-    "cpu": ("flash", "pytorch"),
-    "cpu-decode": ("flash", "pytorch"),
-    "overhead": ("flash", "pytorch"),
-}
 
 BOTH = "full", "causal"
+TRAINED = "wide", "recent", "sink"
 NAMED = [
     Case("dense", 1, 8, 8, 8192, 64, "causal"),  # the headline shape
     Case("dense", 1, 8, 8, 8192, 64),
@@ -85,20 +64,6 @@ GRID = [
     Case("dense", GRID_TOKENS // seq, GRID_WIDTH // dim, GRID_WIDTH // dim, seq, dim, mask)
     for dim, mask, seq in product((64, 128, 256), BOTH, (1024, 4096, 16384))
 ]
-MASKS = (  # flash_ref.PATTERNS, named here so that `make publish` needs no build
-    "full",
-    "causal",
-    "sliding-window",
-    "causal-document",
-    "document",
-    "share-question",
-    "global-sliding-window",
-    "causal-blockwise",
-    "prefix-lm-causal",
-    "prefix-lm-document",
-    "qk-sparse",
-    "random-eviction",
-)
 CASES = [
     *NAMED,
     *GRID,
@@ -113,13 +78,19 @@ CASES = [
     Case("models", 2, 16, 16, 4096, 192, "causal"),
     Case("models", 8, 16, 16, 1024, 72),
     Case("models", 1, 8, 8, 1024, 64),
-    *(Case("masks", 2, 16, 16, 8192, 128, name) for name in MASKS),
+    *(Case("trained", 1, 8, 8, 8192, 64, "causal", scores=scores) for scores in TRAINED),
+    *(Case("trained", 4, 16, 16, 4096, 128, "causal", scores=scores) for scores in TRAINED),
+    Case("crowded", 1, 8, 8, 8192, 64, "causal"),
+    *(Case("crowded", 4, 16, 16, 4096, 128, mask) for mask in BOTH),
+    Case("crowded", 8, 12, 12, 1024, 64, "causal"),
+    *(Case("masks", 2, 16, 16, 8192, 128, name) for name in PATTERNS),
     *(Case("dense-mask", 8, 12, 12, 1024, 64, mask) for mask in (PADDED, DENSE_BIAS)),
     *(Case("dense-mask", 2, 32, 32, 4096, 128, mask) for mask in (PADDED, DENSE_BIAS)),
     Case("decode", 1, 32, 8, 1, 128, seq_k=32768),
     Case("decode", 16, 32, 8, 1, 128, seq_k=4096),
     Case("decode", 64, 12, 12, 1, 64, seq_k=1024),
     Case("decode", 1, 2, 1, 1, 128, seq_k=33792),
+    Case("decode", 16, 32, 8, 4, 128, seq_k=4096),
     Case("decode", 4, 32, 8, 8, 128, seq_k=8192),
     Case("decode", 1, 32, 8, 128, 128, seq_k=32768),
     Case("packed", 640, 16, 16, 200, 128, "causal"),
@@ -154,6 +125,5 @@ CASES = [
     Case("overhead", 1, 16, 16, 2048, 64),
 ]
 
-# What --sections can choose: each section, or either part of `dense`.
-SETS = {name: [case for case in CASES if case.section == name] for name in SECTIONS}
-SETS |= {"named": NAMED, "grid": GRID}
+SECTIONS = {case.section: [c for c in CASES if c.section == case.section] for case in CASES}
+SETS = SECTIONS | {"named": NAMED, "grid": GRID}  # what --sections can choose

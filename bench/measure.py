@@ -1,4 +1,4 @@
-"""What a worker process does: it gets a case's contenders ready, and later times them in turn."""
+"""What a worker process does: it gets a case's peers ready, and later times them in turn."""
 
 import signal
 import time
@@ -12,13 +12,20 @@ import torch
 import torch._functorch.config
 
 from .cases import Case
-from .contenders import Attention, Pass, Softmax
+from .peers import PEERS, is_ours
+from .problems import Attention, Pass, Softmax, passes_of, problem_of
+from .times import Times
 
 ROUNDS = 3
 REST_SECONDS = 0.06  # a busy GPU meets its power limit, and this lets its clock recover
 REPLAY_MS, HOST_MS = 20, 200  # the length of one turn on a GPU, and on the host
 FEWEST_CALLS = 3  # in one turn
 FLUSH_BYTES, FLUSH_MS = 256 << 20, 0.1  # several times L2, and roughly how long zeroing it takes
+CROWDED_REPLAYS, SPIN_BYTES = 8, 200 << 10  # its shared memory keeps other blocks off its SM
+SPIN = """extern "C" __global__ void spin(double clocks) {
+  for (long long start = clock64(); clock64() - start < clocks;) {}
+}"""
+CLOCKS_PER_MS = 3e6  # no card is faster
 
 Timer = Callable[[], float]  # takes one turn, and gives its milliseconds
 
@@ -37,7 +44,7 @@ class GraphTimer:
         function()
         with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
             function()
-        self.replays = max(FEWEST_CALLS, int(REPLAY_MS / (min(self.replay(2)) + FLUSH_MS)))
+        self.rough_ms = min(self.replay(2))
 
     def replay(self, count: int) -> list[float]:
         starts = [torch.cuda.Event(enable_timing=True) for _ in range(count)]
@@ -52,7 +59,39 @@ class GraphTimer:
 
     def __call__(self) -> float:
         time.sleep(REST_SECONDS)
-        return median(self.replay(self.replays))
+        return median(self.replay(max(FEWEST_CALLS, int(REPLAY_MS / (self.rough_ms + FLUSH_MS)))))
+
+
+@cache
+def spinner() -> Any:
+    card: Any = torch.cuda.get_device_properties()
+    size = min(SPIN_BYTES, card.shared_memory_per_block_optin)
+    kernel = torch.cuda._compile_kernel(SPIN, "spin")
+    kernel.set_shared_memory_config(size)
+    return partial(kernel, shared_mem=size)
+
+
+class CrowdedTimer(GraphTimer):
+    """Replays back to back, with no flush, while a block on another stream holds one SM."""
+
+    def __call__(self) -> float:
+        other = torch.cuda.Stream(priority=-1)  # from another pool than the worker's own
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        spin_ms = REPLAY_MS + 3 * CROWDED_REPLAYS * self.rough_ms
+        time.sleep(REST_SECONDS)
+        spinner()(args=[spin_ms * CLOCKS_PER_MS], stream=other)
+        time.sleep(0.002)  # so that it has its SM
+        self.graph.replay()  # the host queues the rest meanwhile
+        start.record()
+        for _ in range(CROWDED_REPLAYS):
+            self.graph.replay()
+        stop.record()
+        stop.synchronize()
+        ended_early = other.query()
+        other.synchronize()
+        if ended_early:
+            raise RuntimeError("the replays outlasted the other stream's kernel, or waited for it")
+        return float(start.elapsed_time(stop)) / CROWDED_REPLAYS
 
 
 def wait_for_gpu() -> None:
@@ -73,12 +112,13 @@ def host_ms(function: Pass) -> float:
 
 
 def timer_for(case: Case, function: Pass) -> Timer:
-    on_host = case.on_cpu or case.section == "overhead"
-    return partial(host_ms, function) if on_host else GraphTimer(function)
+    if case.on_cpu or case.section == "overhead":
+        return partial(host_ms, function)
+    return (CrowdedTimer if case.section == "crowded" else GraphTimer)(function)
 
 
 def take_turns(timers: dict[str, list[Timer]]) -> dict[str, list[float]]:
-    """For each contender and pass, the median of its rounds."""
+    """For each peer and pass, the median of its rounds."""
     turns = [timer for own in timers.values() for timer in own]
     rounds = [{timer: timer() for timer in turns} for _ in range(ROUNDS)]
     return {name: [median(r[timer] for r in rounds) for timer in timers[name]] for name in timers}
@@ -94,10 +134,8 @@ def one_thread(wanted: bool) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def problem_of(case: Case) -> Attention | Softmax:
-    torch.manual_seed(0)  # so that the tensors timed are the tensors checked
-    device = "cuda" if torch.cuda.is_available() and not case.on_cpu else "cpu"
-    return (Softmax if case.section == "softmax" else Attention)(case, device)
+def passes(problem: Attention | Softmax, name: str) -> list[Pass]:
+    return passes_of(PEERS[name].function_for(problem), problem.inputs, problem.d_out)
 
 
 @cache
@@ -106,31 +144,34 @@ def prepare(case: Case, name: str) -> str:
 
     An exception is not cached, so `measure` tries again when it has the GPU's memory to itself.
     """
-    if name.startswith("flash"):
+    problem = problem_of(case)
+    if is_ours(name):
+        function = PEERS[name].function_for(problem)
+        if name == "flash-no-bias" and isinstance(problem, Attention):
+            problem.bias = None
         with one_thread(not case.on_cpu):  # the other cores have their own workers
-            return problem_of(case).check(name)
-    for run in problem_of(case).passes(name):
+            return problem.check(function)
+    for run in passes(problem, name):
         run()
     return ""
 
 
-def measure(case: Case, names: Sequence[str]) -> dict[str, Any]:
-    """Each pass's work, each contender's times, and why any contender has none."""
+def measure(case: Case, names: Sequence[str]) -> Times:
+    """Each pass's work, each peer's times, and why any peer has none."""
     problem, timers, errors = problem_of(case), {}, {}
     for name in names:
         try:
             if failure := prepare(case, name):
                 errors[name] = failure
             else:
-                timers[name] = [timer_for(case, run) for run in problem.passes(name)]
+                timers[name] = [timer_for(case, run) for run in passes(problem, name)]
         except Exception as error:
-            if name.startswith("flash") or not isinstance(error, ImportError):
+            if is_ours(name) or not isinstance(error, ImportError):
                 errors[name] = str(error).partition("\n")[0] or repr(error)
         wait_for_gpu()  # raises if a kernel has crashed, which ends this process's use
 
     with one_thread(case.section == "overhead"):  # waking threads would swamp what is measured
-        times = take_turns(timers)
-    return {"ms": times, "work": problem.work(), "errors": errors}
+        return Times(case, problem.work(), take_turns(timers), errors)
 
 
 def start_worker() -> None:
@@ -151,10 +192,9 @@ def run_task(seconds: int, task: Callable[..., Any], *arguments: Any) -> Any:
         signal.alarm(0)
 
 
-def machine() -> dict[str, Any]:
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    return {
-        "device": gpu or f"CPU, {torch.get_num_threads()} threads",
-        "pytorch": torch.__version__,
-        "cudnn": torch.backends.cudnn.version() if gpu else None,
-    }
+def machine() -> tuple[str, str]:
+    """The device, and the versions of what runs on it."""
+    if not torch.cuda.is_available():
+        return f"CPU, {torch.get_num_threads()} threads", f"PyTorch {torch.__version__}"
+    versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    return torch.cuda.get_device_name(), versions

@@ -1,4 +1,4 @@
-"""Redraws docs/chart.svg and the tables in docs/performance.md from saved results. Needs no GPU.
+"""Makes docs/chart.png and the tables in docs/performance.md from docs/times.csv. Needs no GPU.
 
 A section's table goes between the lines <!-- compare:SECTION --> and <!-- /compare -->.
 """
@@ -7,27 +7,23 @@ import argparse
 import re
 from pathlib import Path
 
-from . import chart, tables
-from .results import load
+from . import chart, tables, times
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="compare.publish", description=__doc__)
-    parser.add_argument("results", nargs="+", type=Path, help="JSON files; later ones win")
-    parser.add_argument("--docs", type=Path, default=Path("docs"))
-    arguments = parser.parse_args()
-    results, page = load(arguments.results), arguments.docs / "performance.md"
+def publish(record: Path, runs: list[Path]) -> None:
+    lines, page = times.load(record, *runs), record.with_name("performance.md")
     text = page.read_text("utf-8")
-    for section, table in tables.by_section(results).items():
+    for section, table in tables.all_tables(lines).items():
         markers = re.search(f"<!-- compare:{section} -->(.*?)<!-- /compare -->", text, re.DOTALL)
-        if markers:
-            text = f"{text[: markers.start(1)]}\n{table}\n{text[markers.end(1) :]}"
-        else:
-            print(f"{page} has no <!-- compare:{section} -->, so that table is left out")
+        if not markers:
+            raise SystemExit(f"{page} has no <!-- compare:{section} --> to hold that table")
+        text = f"{text[: markers.start(1)]}\n{table}\n{text[markers.end(1) :]}"
+    times.save(lines, record)
     page.write_text(text, "utf-8")
-    if any(result.case.section == "dense" for result in results):
-        (arguments.docs / "chart.svg").write_text(chart.draw(results), "utf-8")
+    chart.draw(tables.by_section(lines)["dense"], record.with_name("chart.png"))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(prog="make publish", description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path, help="CSV files to merge into it first")
+    publish(times.PUBLISHED, parser.parse_args().runs)

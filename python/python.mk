@@ -6,6 +6,6 @@ python: $(BUILD)/libflash_ref.so
 test-python: python $(BUILD)/flash
 	cd python && FLASH=$(abspath $(BUILD)/flash) $(PYTHON) -m pytest $(ARGS)
 compare: python
-	PYTHONPATH=python $(PYTHON) -m bench --out $(BUILD)/compare.json $(ARGS)
-publish:
-	PYTHONPATH=python $(PYTHON) -m bench.publish $(wildcard docs/results/*.json)
+	PYTHONPATH=python $(PYTHON) -m bench --out $(BUILD)/compare.csv $(ARGS)
+publish: python
+	PYTHONPATH=python $(PYTHON) -m bench.publish $(ARGS)
