@@ -127,8 +127,24 @@ void forward_in_parts(const Attention& p, const TileMask& mask, int n, Call& cal
 struct BackwardState {
   TileMask mask;
   GradientSum dQ, dK, dV;
-  float* delta;
+  float *m, *log_l, *delta;  // for each row
 };
+
+// P = exp(S - m - log l), and LSE normally stands for both terms. But a float has no room for log l
+// beside a huge m, as when all of a row's keys have a bias of -1e9. Such a row finds them again.
+void find_m_and_l(const Attention& p, const BackwardState& b, Span rows) {
+  const int64_t first = lse_index(p, rows.batch, rows.head, rows.begin);
+  const auto is_huge = [&](float lse) { return is_huge_lse(lse, p.dtype); };
+  OnlineSoftmax again;
+  if (std::any_of(p.lse + first, p.lse + first + rows.count, is_huge)) {
+    again = forward_tile(p, rows, b.mask.visible_tiles(rows), TileBuffer(rows.count, p.dim));
+  }
+  for (int i = 0; i < rows.count; ++i) {
+    const float lse = p.lse[first + i];
+    b.m[first + i] = is_huge(lse) ? again.m[i] : lse_for_backward(lse);
+    b.log_l[first + i] = is_huge(lse) ? std::log(again.l[i]) : 0;
+  }
+}
 
 // δ = rowsum(dO ∘ O). That equals rowsum(dP ∘ P), which no single tile of keys could give us.
 // A gradient that arrives at LSE adds P ∘ dLSE to dS, which is the same as taking it from δ.
@@ -144,16 +160,15 @@ void find_delta(const Attention& p, const Gradients& g, float* delta, Span rows)
   }
 }
 
-// S becomes P = exp(S - lse), and dP becomes dS = P ∘ (dP - δ).
-void softmax_gradient(Scores& S, Scores& dP, const float* lse, const float* delta) {
+// S becomes P, and dP becomes dS = P ∘ (dP - δ).
+void softmax_gradient(Scores& S, Scores& dP, const BackwardState& b, int64_t first_row) {
   const int rows = S.rows;
-  float shift[tile_rows];
-  std::transform(lse, lse + rows, shift, lse_for_backward);
+  const float *m = b.m + first_row, *log_l = b.log_l + first_row, *delta = b.delta + first_row;
   for (int j = 0; j < S.columns; ++j) {
     float *s = S.column(j), *dp = dP.column(j);
 #pragma omp simd
     for (int i = 0; i < rows; ++i) {
-      s[i] = simd_exp(s[i] - shift[i]);
+      s[i] = simd_exp(s[i] - m[i] - log_l[i]);
       dp[i] = zero_unless(s[i] != 0, s[i] * (dp[i] - delta[i]));  // a hidden dP may have overflowed
     }
   }
@@ -173,7 +188,7 @@ void backward_tile(const Attention& p, const Gradients& g, const BackwardState& 
     multiply(P, Q_by_columns, K.transposed(), p.scale);  // S = scale Q Kᵀ, recomputed
     apply_mask(p, P, rows, keys);
     multiply(dS, dO_by_columns, V.transposed());  // dP = dO Vᵀ
-    vectorised<softmax_gradient>(P, dS, p.lse + first_row, b.delta + first_row);
+    vectorised<softmax_gradient>(P, dS, b, first_row);
     multiply_add(b.dV[keys], P.transposed(), dO);           // dV += Pᵀ dO
     multiply_add(b.dK[keys], dS.transposed(), Q, p.scale);  // dK += scale dSᵀ Q
     multiply_add(b.dQ[rows], dS, K, p.scale);               // dQ += scale dS K
@@ -195,8 +210,7 @@ void backward_rounds(const Attention& p, const Gradients& g, const BackwardState
     parallel_for(kv_heads * n, call, [&](int64_t task) {
       const int row_set = int(task % n);
       for (int64_t tile = row_set; tile < tiles; tile += n) {
-        const Span rows =
-            without_padding(row_tiles(p)[task / n * tiles + tile], p.cu_seqlens_q, p.sequences);
+        const Span rows = real_rows(p, row_tiles(p)[task / n * tiles + tile]);
         const KeyTiles visible = b.mask.visible_tiles(rows, (row_set + round) % n, n);
         if (!visible.empty()) backward_tile(p, g, b, rows, visible);
       }
@@ -220,12 +234,18 @@ void forward(const Attention& p, Call& call) {
 
 void backward(const Attention& p, const Gradients& g, Call& call) {
   const Tiling rows = row_tiles(p), keys = key_tiles(p);
+  const size_t all_rows = size_t(p.batch) * p.heads * p.seq;
   const BackwardState b = {.mask = TileMask::summarise(p, call),
                            .dQ = GradientSum::zeros(p, g.dq, rows, call),
                            .dK = GradientSum::zeros(p, g.dk, keys, call),
                            .dV = GradientSum::zeros(p, g.dv, keys, call),
-                           .delta = call.take<float>(size_t(p.batch) * p.heads * p.seq)};
-  parallel_for(rows.count(), call, [&](int64_t tile) { find_delta(p, g, b.delta, rows[tile]); });
+                           .m = call.take<float>(all_rows),
+                           .log_l = call.take<float>(all_rows),
+                           .delta = call.take<float>(all_rows)};
+  parallel_for(rows.count(), call, [&](int64_t tile) {
+    find_m_and_l(p, b, real_rows(p, rows[tile]));
+    find_delta(p, g, b.delta, rows[tile]);
+  });
   backward_rounds(p, g, b, call);
   for (const GradientSum& sum : {b.dQ, b.dK, b.dV}) sum.write_back(call);
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <deque>
 #include <thread>
 
 #include "support/common/numbers.h"
@@ -229,6 +230,24 @@ TEST_ON_GPUS("a new thread needs no context of its own") {
   std::thread([&] { w.enqueue(); }).join();
   w.fetch();
   expect_right(w.trial);
+}
+
+// Both lengths use one kernel, with different amounts of shared memory.
+TEST_ON_GPUS("threads that launch one kernel at once") {
+  std::deque<OnSideStream> workloads;
+  for (int n = 0; n < 8; n++)
+    workloads.emplace_back(Case{.seq = n % 2 ? 80 : 128, .dim = 128}, backend);
+  std::vector<std::thread> threads;
+  for (const OnSideStream& w : workloads) {
+    threads.emplace_back([&w] {
+      for (int run = 0; run < 3000; run++) w.enqueue();
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  for (OnSideStream& w : workloads) {
+    w.fetch();
+    expect_right(w.trial);
+  }
 }
 
 // Capture fails if a call allocates, synchronises, or strays onto the default stream.

@@ -102,7 +102,7 @@ TEST_ON_EVERY_BACKEND("keys that no row sees still get their gradients written")
   });
 }
 
-TEST_ON_EVERY_BACKEND("a score too large for LSE spares the forward, and the check says why") {
+TEST_ON_EVERY_BACKEND("scores too large for LSE to hold log l") {
   Trial trial({.seq_k = 2});
   const Tensors t = trial.tensors();
   fill(t.q, 3008);
@@ -111,9 +111,26 @@ TEST_ON_EVERY_BACKEND("a score too large for LSE spares the forward, and the che
   fill(t.d_o, 1);
   REQUIRE(trial.run(backend));
   CHECK_ROWS(t.o, {1.5});
+  CHECK_ROWS(t.dv, {0.5});
   check_finite_gradients(t);
-  const flash::Check check = expect_right(trial);
-  CHECK(check.notes.at(0).find("one fp32 LSE") != std::string::npos);
+  expect_right(trial);
+}
+
+// Each row's weight is all on one key, so dV sums to dO only if every kernel finds the same scores.
+TEST_ON_EVERY_BACKEND("huge random scores") {
+  const int longest = backend == Backend::emulated ? 130 : 2000;  // for hopper's fused backward
+  for (const auto& [seq, dim] : {std::pair{70, 200}, {longest, 64}, {longest, 128}}) {
+    const Case shape = {.seq = seq, .dim = dim, .causal = true, .scale = 1e9};
+    with_ramp(shape, [&](Trial& trial, const Tensors& t) {
+      t.q.fill_normal(1);
+      t.k.fill_normal(2);
+      fill(t.v, 0);
+      if (!trial.run(backend)) return;
+      double rows = 0;
+      for (int key = 0; key < shape.seq; key++) rows += t.dv.get(0, 0, key, 0);
+      CHECK(std::fabs(rows - shape.seq) < 0.25);
+    });
+  }
 }
 
 // Padding lanes hold a score of 0, which would swamp real ones of -128; and e^128 overflows.
@@ -128,7 +145,7 @@ TEST_ON_EVERY_BACKEND("scores far from zero") {
                 CHECK_ROWS(t.o, {17});
                 CHECK_ROWS(t.lse, {score + std::log(33)});
                 check_finite_gradients(t);
-                if (std::fabs(score) == 128 && t.dv.dtype != Dtype::fp32)
+                if (std::fabs(score) > 128 || t.dv.dtype != Dtype::fp32)
                   CHECK_ROWS(t.dv, {3.0 / 33});
               });
   }
@@ -153,25 +170,63 @@ TEST_ON_EVERY_BACKEND("a negative scale favours the lowest score, but not a hidd
   });
 }
 
-// A finite bias hides nothing. LSE cannot carry log 70 beside it, so gradients need only be finite.
-TEST_ON_EVERY_BACKEND("a huge bias on a whole row") {
-  for_each_bias({-65504, -1e9, -1e37, -1e38, -FLT_MAX, 1e9, FLT_MAX}, [&](float huge, bool dense) {
-    with_ramp({.seq = 3, .seq_k = 70}, [&](Trial& trial, const Tensors& t) {
-      std::vector<float> bias(70, huge);
-      bias.back() = -INFINITY;
-      set_bias(trial, bias, dense);
+TEST_ON_EVERY_BACKEND("a huge bias on both of two keys") {
+  for_each_bias({-65504, -1e9, -FLT_MAX}, [&](float huge, bool dense) {
+    with_ramp({.seq = 2, .dim = 8, .scale = 1}, [&](Trial& trial, const Tensors& t) {
+      set_ramp(t.k, 0);
+      set_ramp(t.v, 0);
+      fill(t.d_o, 0.5);  // so dP is 0 and 4
+      set_bias(trial, {huge, huge}, dense);
       if (!trial.run(backend)) return;
-      CHECK_ROWS(t.o, {35});
-      CHECK_ROWS(t.lse, {huge + std::log(69)});
-      check_finite_gradients(t);
-
-      t.q.fill_normal(1);
-      t.k.fill_normal(2);
-      trial.run(backend);
-      CHECK(all_finite(t.o));
-      check_finite_gradients(t);
+      CHECK_ROWS(t.dq, {1});
+      CHECK_ROWS(t.dv, {0.5});
     });
   });
+}
+
+// Rows 0 to 149 see only padding, and all of it. Their tiles are shared with ordinary rows.
+TEST_ON_EVERY_BACKEND("left padding under a causal mask, in one of two heads") {
+  constexpr int padding = 150;
+  const int seq = backend == Backend::emulated ? 200 : 1700;  // for hopper's fused backward
+  for_each_bias({-65504, -1e9, -FLT_MAX}, [&](float huge, bool dense) {
+    const Case shape = {.heads = 2, .kv_heads = 1, .seq = seq, .causal = true};
+    with_ramp(shape, [&](Trial& trial, const Tensors& t) {
+      const int rows = dense ? seq : 1;
+      std::vector<float> bias(2 * rows * seq);
+      for (int i = 0; i < rows; i++) std::fill_n(&bias[(rows + i) * seq], padding, huge);
+      trial.p.bias = array_of(trial.memory, {1, 2, rows, seq}, bias);
+      if (!trial.run(backend)) return;
+      std::vector<double> dv(seq);
+      for (int i = 0; i < seq; i++) {
+        const int first = i < padding ? 0 : padding;
+        for (int j = 0; j <= i; j++) dv[j] += 1.0 / (i + 1) + (j >= first) / (i + 1.0 - first);
+      }
+      CHECK_ROWS(t.dv, dv);
+    });
+  });
+}
+
+// A finite bias hides nothing, though LSE cannot hold log 69 beside it.
+TEST_ON_EVERY_BACKEND("a huge bias on a whole row") {
+  for_each_bias({-65504, -1e6, -1e9, -1e37, -1e38, -FLT_MAX, 1e9, FLT_MAX},
+                [&](float huge, bool dense) {
+                  with_ramp({.seq = 3, .seq_k = 70}, [&](Trial& trial, const Tensors& t) {
+                    std::vector<float> bias(70, huge);
+                    bias.back() = -INFINITY;
+                    set_bias(trial, bias, dense);
+                    if (!trial.run(backend)) return;
+                    CHECK_ROWS(t.o, {35});
+                    CHECK_ROWS(t.lse, {huge + std::log(69)});
+                    CHECK_ROWS(rows_of(t.dv, 0, 69), {3.0 / 69});
+                    check_finite_gradients(t);
+
+                    t.q.fill_normal(1);
+                    t.k.fill_normal(2);
+                    trial.run(backend);
+                    CHECK(all_finite(t.o));
+                    check_finite_gradients(t);
+                  });
+                });
 }
 
 TEST_ON_EVERY_BACKEND("of two huge biases, the higher one wins") {
@@ -274,15 +329,25 @@ TEST_ON_EVERY_BACKEND("tokens after the last packed sequence may hold anything")
 }
 
 // `run` checks the guard bytes around every output, and that no input has changed.
-TEST_ON_EVERY_BACKEND("wrong cu_seqlens write nothing out of bounds") {
+TEST_ON_EVERY_BACKEND("wrong cu_seqlens are refused or give NaN, and write nothing out of bounds") {
   const int seq = backend == Backend::emulated ? 70 : 1300;
-  const std::vector<int32_t> tables[] = {
-      {0, 20, 40, seq}, {0, seq, 9, seq}, {-7, 5, seq + 1, 9 * seq}, {INT_MAX, 0, INT_MIN, 50}};
+  const std::vector<int32_t> tables[] = {{0, 20, 40, seq},          {0, seq, 9, seq},
+                                         {0, 3, 9, seq + 1},        {-7, 5, 9, seq},
+                                         {-7, 5, seq + 1, 9 * seq}, {INT_MAX, 0, INT_MIN, 50}};
   for (const auto& rows : tables) {
     for (const auto& keys : tables) {
       Trial trial({.seq = seq, .causal = true});
       set_sequences(trial, rows, keys);
-      CHECK(trial.run(backend));
+      const bool right = rows == tables[0] && keys == tables[0];
+      if (!right && backend == Backend::cpu) {
+        CHECK(cli::run(trial, backend).message.starts_with("cu_seqlens are wrong at sequence"));
+        continue;
+      }
+      REQUIRE(trial.run(backend));
+      for (const Tensor& output : outputs_of(trial)) {
+        const auto is_as_it_should_be = [&](float x) { return std::isnan(x) != right; };
+        CHECK(std::ranges::all_of(values_of(output), is_as_it_should_be));
+      }
     }
   }
 }

@@ -40,15 +40,17 @@ struct Call {
   }
 };
 
-// `gpu` is flash.cu, backward.cu and softmax.cu as nvcc compiles them, which is the cuda back end.
+// `gpu` is support/gpu/ and softmax.cu as nvcc compiles them, which is the cuda back end.
 // `emulated` is the same files as the C++ compiler does. `hopper` and `simple` have only attention.
 // `run_pass` gives both passes one name: the backward is the one that has gradients.
+// `check_sequences` follows a pass in a kernel, and makes its results NaN if cu_seqlens are wrong.
 #define DECLARE_BACK_END(name)                                                      \
   namespace name {                                                                  \
   void forward(const Attention& p, Call& call);                                     \
   void backward(const Attention& p, const Gradients& g, Call& call);                \
   void forward(const Softmax& p, Call& call);                                       \
   void backward(const Softmax& p, const SoftmaxGradients& g, Call& call);           \
+  void check_sequences(const Attention& p, Call& call, const Gradients& g = {});    \
   void run_pass(Call& call, const auto& p) { forward(p, call); }                    \
   void run_pass(Call& call, const auto& p, const auto& g) { backward(p, g, call); } \
   }
@@ -56,6 +58,7 @@ DECLARE_BACK_END(cpu)
 DECLARE_BACK_END(gpu)
 DECLARE_BACK_END(emulated)
 DECLARE_BACK_END(gpu::hopper)
+DECLARE_BACK_END(emulated::hopper)
 DECLARE_BACK_END(gpu::simple)
 DECLARE_BACK_END(emulated::simple)
 

@@ -1,5 +1,6 @@
 // flash.h's functions: choose a back end for a valid problem, and run it.
 #include "support/common/backend.h"
+#include "support/common/mask.h"
 #include "support/common/validate.h"
 
 #ifdef FLASH_CUDA
@@ -64,6 +65,24 @@ void run_on(Backend backend, Call& call, Problem p, const auto&... g) {
   call.fail(Status::no_device, "hopper is not in this build: make ARCH=90a");
 }
 
+// Wrong cu_seqlens are refused where the host can read them. On a GPU that would mean waiting, so a
+// kernel after the pass makes its results NaN instead.
+void run_checking_sequences(Backend backend, Call& call, const Attention& p, const auto&... g) {
+  for (int s = 0; p.cu_seqlens_q && backend == Backend::cpu && s < p.sequences; s++) {
+    if (is_in_order(p, s)) continue;
+    return call.fail(Status::bad_input, "cu_seqlens are wrong at sequence " + to_string(s) +
+                                            ": they must rise, from 0 to at most seq or seq_k");
+  }
+  run_on(backend, call, p, g...);
+  if (p.cu_seqlens_q && backend == Backend::emulated) emulated::check_sequences(p, call, g...);
+#ifdef FLASH_CUDA
+  if (p.cu_seqlens_q && call.launch.on_gpu) gpu::check_sequences(p, call, g...);
+#endif
+}
+void run_checking_sequences(Backend backend, Call& call, const Softmax& p, const auto&... g) {
+  run_on(backend, call, p, g...);
+}
+
 // Asks one back end whether it takes the problem, and how much workspace it wants.
 template <class Problem>
 Plan ask(Backend backend, std::string why, Call call, const Problem& p, const auto&... g) {
@@ -111,7 +130,7 @@ Status run(const Launch& launch, const auto&... problem) {
   }
   Call call{launch, false};
   call.workspace_used = -reinterpret_cast<uintptr_t>(launch.workspace) % Call::alignment;
-  run_on(chosen.backend, call, problem...);
+  run_checking_sequences(chosen.backend, call, problem...);
   return call.status;
 }
 

@@ -96,6 +96,16 @@ HOST_DEVICE int last_where(int count, Test passes) {
   return last;
 }
 
+// Whether packed sequence s starts and ends in that order, among the rows and keys that there are.
+template <class Read = PlainRead>
+HOST_DEVICE bool is_in_order(const Attention& p, int s, Read read = {}) {
+  const auto fits = [&](const int32_t* cu_seqlens, int length) {
+    const int begin = read(cu_seqlens + s), end = read(cu_seqlens + s + 1);
+    return 0 <= begin && begin <= end && end <= length;
+  };
+  return fits(p.cu_seqlens_q, p.seq) && fits(p.cu_seqlens_k, p.seq_k);
+}
+
 // A key of a packed sequence is hidden from the rows after its sequence, and from those before.
 template <class Read>
 HOST_DEVICE HiddenRows hidden_by_packing(const Attention& p, int key, Read read) {

@@ -103,10 +103,15 @@ HOST_DEVICE int64_t lse_index(const Attention& p, int batch, int head, int row =
   return (int64_t{batch} * p.heads + head) * p.seq + row;
 }
 
-// The LSE that a backward pass subtracts to recompute P = exp(S - lse). It is +inf, which makes P
-// and the row's gradients 0, if the row saw no key, and also if |lse| >= 2^24. Floats that large
-// are 2 or more apart, so lse = m + log l has lost its log l, and P would be l times too large.
-HOST_DEVICE float lse_for_backward(float lse) { return fabsf(lse) >= 0x1p24F ? INFINITY : lse; }
+// The LSE that a backward pass subtracts to recompute P = exp(S - lse). For a row that saw no key
+// it is +inf, which makes P and the row's gradients 0.
+HOST_DEVICE float lse_for_backward(float lse) { return lse == -INFINITY ? INFINITY : lse; }
+
+// Rounding lse = m + log l to a float changes P by up to |lse| 2^-24, and from 2^24 on loses log l
+// altogether. So beyond these sizes, a backward pass finds the row's m and l again.
+HOST_DEVICE bool is_huge_lse(float lse, Dtype dtype) {
+  return fabsf(lse) >= (dtype == Dtype::fp32 ? 0x1p13F : 0x1p15F) && fabsf(lse) != INFINITY;
+}
 
 // The fused softmax's scale · x could overflow, and rounding it would blur the differences between
 // large xs. So its scores are ±x / 2, which are exact and have finite differences, and the rest of

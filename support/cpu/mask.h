@@ -20,6 +20,9 @@ inline Span without_padding(Span span, const int32_t* cu_seqlens, int sequences)
   const int end = span.begin + span.count, begin = std::clamp(cu_seqlens[0], span.begin, end);
   return {span.batch, span.head, begin, std::clamp(cu_seqlens[sequences], begin, end) - begin};
 }
+inline Span real_rows(const Attention& p, Span rows) {
+  return without_padding(rows, p.cu_seqlens_q, p.sequences);
+}
 
 // Reads a tile of the bias, with -inf wherever the bool mask hides a score.
 inline void load_bias(const FloatView& B, const Attention& p, Span rows, Span keys) {

@@ -10,6 +10,7 @@
 // five. In return each sum stays in one warp's registers from start to finish: there are no atomic
 // additions and no fp32 copy of dQ, and the gradients have the same bits on every run.
 #include "support/gpu/fragment.cuh"
+#include "support/gpu/huge_rows.cuh"
 #include "support/gpu/launch.cuh"
 #include "support/gpu/mask.cuh"
 #include "support/gpu/matmul.cuh"
@@ -41,6 +42,7 @@ struct alignas(Chunk) TwoRows {
 struct Backward : Gradients {
   Input o;
   TwoRows* stats;  // [batch, heads, seq / 2]: the first kernel leaves them for the second
+  float2* huge_rows;
 
   DEVICE TwoRows* stats_of(const Problem& p, const Head& h) const {
     return stats + (int64_t{h.batch} * p.heads + h.head) * ceil_div(p.seq, 2);
@@ -67,6 +69,7 @@ struct QueryShared {
 template <int Rows>
 struct LaneStats {
   RowStats rows[Rows / 8];
+  bool any_huge = false;  // in the whole warp
 
   template <int N>
   DEVICE void differentiate(Fragment<Rows, N>& S, Fragment<Rows, N>& dP, float scale) const {
@@ -95,7 +98,10 @@ DEVICE LaneStats<Rows> find_stats(Tile<T, Rows, D>& dO, Tile<T, Rows, D>& O, con
     const int row = first_row + row_of(r);
     const int64_t index = lse_index(p, h.batch, h.head, row);
     stats.delta = quad_sum(stats.delta);
-    if (row < p.seq) stats.lse2 = lse_for_backward(load_global(p.lse + index)) * log2_e;
+    const float lse = row < p.seq ? load_global(p.lse + index) : -INFINITY;
+    stats.lse2 = HugeRows::lse2(p, lse);
+    mine.any_huge |= __any_sync(all_lanes, HugeRows::includes(p, lse));
+    HugeRows(p, h, g.huge_rows).start(row, lse);
     if (g.d_lse && stats.lse2 != INFINITY) stats.delta -= load_global(g.d_lse + index);
     if (row / 2 < ceil_div(p.seq, 2) && lane() % 4 == 0) {
       store_global(&g.stats_of(p, h)[row / 2].rows[row % 2], stats);
@@ -136,11 +142,13 @@ __global__ void __launch_bounds__(max_threads)
 
     Fragment<rows, Bc> P = multiply_transposed(Q, K);  // S = Q Kᵀ
     if (step.partial) apply_mask<T>(P, p, work, step, row, step.tile * Bc);
+    if (stats.any_huge) HugeRows(p, work, g.huge_rows).absorb(P, dQ, opaque(row));
     Fragment<rows, Bc> dS = multiply_transposed(dO, V);  // dP = dO Vᵀ
     stats.differentiate(P, dS, p.softmax_scale);         // turns S into P, and dP into dS
     multiply_add(dQ, dS, K);                             // dQ += dS K
     step = next;
   }
+  if (stats.any_huge) HugeRows(p, work, g.huge_rows).normalize(dQ, row);
   dQ *= p.scale;
   store(query_matrix<T>(g.dq, p, work), row, dQ, /*staging=*/Q);
 }
@@ -227,8 +235,11 @@ __global__ void __launch_bounds__(max_threads)
     const HeadStep next = next_step(step, visible, work, p.block_heads);
     if (next) fetch_rows<T>(shared.stages[stage ^ 1], p, g, next);
 
-    Fragment<keys, Br> P = multiply_transposed(K, Q);  // Sᵀ = K Qᵀ
+    const HugeRows huge(p, step.head, g.huge_rows);
+    const bool found_huge = huge.lane_finds_one(step.tile * Br, Br);
+    Fragment<keys, Br> P = multiply_transposed</*mirrored=*/true>(K, Q);  // Sᵀ = K Qᵀ
     if (step.partial) apply_mask_transposed<T>(P, p, step.head, step, step.tile * Br, key);
+    if (__any_sync(all_lanes, found_huge)) huge.subtract_from(P, opaque(step.tile * Br));
     Fragment<keys, Br> dS = multiply_transposed(V, dO);  // dPᵀ = V dOᵀ
     differentiate(P, dS, stats, p.softmax_scale);        // turns Sᵀ into Pᵀ, and dPᵀ into dSᵀ
     multiply_add(dV, P, dO);                             // dV += Pᵀ dO
@@ -259,7 +270,8 @@ void backward(const Attention& attention, const Gradients& gradients, Call& call
   with_tile_type(attention, [&]<class T, int D>() {
     const Attention p = with_inputs_in_chunks<T>(attention, call);
     Backward g = {gradients, in_chunks<T>(view_as<const void>(p.o), p, p.heads, p.seq, call),
-                  call.take<TwoRows>(size_t(p.batch) * p.heads * ceil_div(p.seq, 2))};
+                  call.take<TwoRows>(size_t(p.batch) * p.heads * ceil_div(p.seq, 2)),
+                  call.take<float2>(size_t(p.batch) * p.heads * p.seq)};
     g.d_o = in_chunks<T>(g.d_o, p, p.heads, p.seq, call);
     Tiling whole_rows = {Loop::over_keys};
     whole_rows.may_split = false;

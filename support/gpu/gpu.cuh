@@ -55,6 +55,12 @@ struct Grid {
 
 namespace flash::TARGET {
 
+#ifdef __CUDACC__
+inline constexpr bool on_gpu = true;
+#else
+inline constexpr bool on_gpu = false;
+#endif
+
 DEVICE int lane() { return int(threadIdx.x % warp_size); }
 DEVICE int warp() { return int(threadIdx.x / warp_size); }
 

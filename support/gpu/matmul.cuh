@@ -32,8 +32,8 @@ inline constexpr bool has_corrections = is_fp32<T> && mma_reads_tf32;
 enum MmaTerms { correction_terms = 1, main_term = 2, all_terms = 3 };
 
 // Adds A B to 16 columns of C. Each B that is fetched serves all of C's rows: shared memory is too
-// slow to keep the tensor cores busy otherwise.
-template <class T, int Rows, int N>
+// slow to keep the tensor cores busy otherwise. A `mirrored` Bᵀ Aᵀ has the same bits as A B.
+template <class T, bool mirrored = false, int Rows, int N>
 DEVICE void accumulate(Fragment<Rows, N>& C, int column, const Operand (&a)[Rows / 16],
                        const Operand& b, MmaTerms terms = all_terms) {
   UNROLL for (int m = 0; m < Rows / 16; m++) {
@@ -43,8 +43,9 @@ DEVICE void accumulate(Fragment<Rows, N>& C, int column, const Operand (&a)[Rows
       if (has_corrections<T> && (terms & correction_terms)) {
         const Operand a_low = {low_part(a[m][0]), low_part(a[m][1]), low_part(a[m][2]),
                                low_part(a[m][3])};
-        mma<T>(c, a_low, b0, b1);
+        if (!mirrored) mma<T>(c, a_low, b0, b1);
         mma<T>(c, a[m], low_part(b0), low_part(b1));
+        if (mirrored) mma<T>(c, a_low, b0, b1);
       }
       if (terms & main_term) mma<T>(c, a[m], b0, b1);
     }
@@ -66,7 +67,7 @@ DEVICE void short_sum(Fragment<Rows, D>& C, int column, AddTo add_to) {
 }
 
 // A Bᵀ, as in S = Q Kᵀ. Each lane gives `load_matrices` (ldmatrix) the address of a piece's row.
-template <class T, int Rows, int N, int D>
+template <bool mirrored = false, class T, int Rows, int N, int D>
 DEVICE Fragment<Rows, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, N, D>& B) {
   constexpr int chunks = is_fp32<T> ? 16 : D / per_chunk<T>;  // in one short sum
   Fragment<Rows, N> C = {};
@@ -83,7 +84,7 @@ DEVICE Fragment<Rows, N> multiply_transposed(Tile<T, Rows, D>& A, Tile<T, N, D>&
           UNROLL for (int n = 0; n < N; n += 16) {
             const Chunk* row = B.at(n, k, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
             load_matrices<false>(b, row + first);
-            accumulate<T>(sum, n, a, b, MmaTerms(terms));
+            accumulate<T, mirrored>(sum, n, a, b, MmaTerms(terms));
           }
         }
       }

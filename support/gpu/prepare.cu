@@ -170,6 +170,26 @@ __global__ void rank_strips(const __grid_constant__ Problem p) {
   if (lane() == 0) store_global(p.order(my.table, /*sorted=*/true) + rank, mine);
 }
 
+// ---- Wrong cu_seqlens, which the host cannot see without waiting for the GPU
+
+// After a pass, each thread looks at one sequence. A warp that finds one wrong overwrites all of
+// the results with NaN: O and LSE, or dQ, dK and dV.
+template <class T>
+__global__ void spoil(const __grid_constant__ Attention p, Output o_or_dq, Output dk, Output dv) {
+  const int s = std::min(int(blockIdx.x * blockDim.x + threadIdx.x), p.sequences - 1);
+  if (__all_sync(all_lanes, is_in_order(p, s, CountedRead{}))) return;
+  const auto fill = [&](const Output& to, int heads, int rows, int columns, auto nan) {
+    ROLLED for (int64_t n = lane(); n < int64_t{heads} * rows; n += warp_size) {
+      auto* row = address<decltype(nan)>(to, 0, int(n / rows), int(n % rows));
+      ROLLED for (int c = 0; c < columns; c++) store_global(row + c * to.column, nan);
+    }
+  };
+  fill(o_or_dq, p.heads, p.seq, p.dim, round_to<T>(NAN));
+  if (!dk.data) return fill({p.lse, 0, p.seq, 1}, p.heads, p.seq, 1, NAN);
+  fill(dk, p.kv_heads, p.seq_k, p.dim, round_to<T>(NAN));
+  fill(dv, p.kv_heads, p.seq_k, p.dim, round_to<T>(NAN));
+}
+
 // ---- On the host
 
 void write_tables(Problem& p, Call& call) {
@@ -246,6 +266,13 @@ int count_mixed_heads(const Problem& p, const Tiling& tiling) {
 }
 
 }  // namespace
+
+void check_sequences(const Attention& p, Call& call, const Gradients& g) {
+  constexpr int threads = warps * warp_size;
+  const auto kernel = with_type(p.dtype, []<class T>(T) { return spoil<T>; });
+  const Grid grid = {ceil_div(p.sequences, threads), threads};
+  launch(kernel, grid, call, p, g.dq.data ? g.dq : p.o, g.dk, g.dv);
+}
 
 Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   Problem p = {attention, tiling.loop, tiling.Br, tiling.Bc};

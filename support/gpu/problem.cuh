@@ -96,12 +96,17 @@ struct Problem : Attention {
     const int n = by_head ? flat_head / batch : flat_head % heads_in_batch;
     const int part = parts > 1 ? n % parts : 0;  // division is slow, and seldom needed here
     const int head = loop == Loop::over_keys && parts > 1 ? n / parts : n * block_heads;
+    const Head h = head_at(b, head);
+    Strip strip = as_if_causal(rank);
+    if (tables.orders) strip = load_global(order(h.table, /*sorted=*/past >= 0) + rank);
+    return {h, strip, part};
+  }
+
+  DEVICE Head head_at(int b, int head) const {
     const int kv_head = head / group;
     const int table =
         (tables.batches > 1 ? b : 0) * tables.heads + (tables.heads > 1 ? kv_head : 0);
-    Strip strip = as_if_causal(rank);
-    if (tables.orders) strip = load_global(order(table, /*sorted=*/past >= 0) + rank);
-    return {{b, head, kv_head, table}, strip, part};
+    return {b, head, kv_head, table};
   }
 
   DEVICE Strip as_if_causal(int rank) const {
@@ -220,7 +225,8 @@ struct Tiling {
   int sum_bytes = 0;          // for each element of Q that the kernel adds to in global memory
   bool may_split = true;      // whether the kernel can store a part of a result
   int tiles_to_even_out = 4;  // how many work tiles of falling length each block should end with
-  bool by_sequence = false;   // whether packed sequences start new tiles: see support/hopper/sequences.cuh
+  bool by_sequence =
+      false;  // whether packed sequences start new tiles: see support/hopper/sequences.cuh
 };
 
 // Takes the workspace for the tables and the parts, and starts the kernels that fill the tables.

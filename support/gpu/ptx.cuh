@@ -210,9 +210,11 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Call& call, const Arguments&... arguments) {
   if (grid.blocks > INT_MAX) call.fail(Status::bad_input, "over 2^31 tiles: split the batch");
   if (!call.running()) return;
-  if (grid.shared_bytes > 48 << 10) {  // a kernel has to ask for more than that
+  // A kernel has to ask for more than 48 KB. That setting is shared by all of the host's threads,
+  // so each asks for all that there is, and none lowers it under another's launch.
+  if (grid.shared_bytes > 48 << 10) {
     const auto attribute = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    check(cudaFuncSetAttribute(kernel, attribute, int(grid.shared_bytes)), call);
+    check(cudaFuncSetAttribute(kernel, attribute, int(shared_memory_limit(call))), call);
   }
   const cudaLaunchConfig_t config = {.gridDim = unsigned(grid.blocks),
                                      .blockDim = unsigned(grid.threads),

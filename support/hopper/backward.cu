@@ -11,11 +11,11 @@
 // That is the "fused" form, with five matmuls. Its additions to dQ come in no fixed order, and cost
 // too much for short sequences and large heads. In those cases, for `deterministic` and for dense
 // masks, query_gradients.cu makes dQ first, and this kernel runs without its fourth warpgroup.
+#include "support/gpu/split.cuh"
 #include "support/hopper/host.cuh"
 #include "support/hopper/key_block.cuh"
-#include "support/gpu/split.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 namespace {
 
 // One consumer warpgroup.
@@ -108,13 +108,17 @@ struct KeyGradients {
   DEVICE Rounded<T, Br> recompute_P(const auto& K) {
     Accumulator<Br> S;
     start_multiply_transposed<D>(S, K, Q());
-    const Step step = block.schedule.step(t).step();
+    const PackedStep packed = block.schedule.step(t);
+    const Step step = packed.step();
     const ColumnValues<early> lse(block.lse2[t % stages] + first_stat);
     wait_for<0>(S);
     if (step.partial) {
       const int first_key = block.schedule.work(n).tile * Bc + warp_key();
-      block.staging.template mask<true>(S, a.p, block.head_of(n, t), step, step.tile * Br,
-                                        first_key);
+      const Head h = block.head_of(n, t);
+      block.staging.template mask<true>(S, a.p, h, step, step.tile * Br, first_key);
+      if (packed.has_huge_rows()) {
+        HugeRows(a.p, h, a.stats.huge_rows).subtract_from(S, step.tile * Br);
+      }
     }
     if (!wide) exp_unit.wait_turn();
     for_each(S, [&](int r, int c) {
@@ -220,7 +224,7 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
     if (uniform(warp()) == 0) block.produce(a);
     // Even the first work tile comes from the counter, so no block waits for one yet to start.
     const auto next_index = [&](int /*n*/) { return take_next(a.sums.counters); };
-    if (uniform(warp()) == 1) block.schedule.write(a.p, next_index);
+    if (uniform(warp()) == 1) block.schedule.write(a.p, next_index, a.stats.huge_rows);
     if constexpr (fused) a.sums.template roll<T>(a.p, a.dq);
   } else if (role <= Block::consumers) {
     raise_registers<consumer_registers>();
@@ -242,7 +246,8 @@ __global__ void prepare(const __grid_constant__ KeyArguments<D> a) {
   if (band < sums.counters_needed()) sums.counters[band] = 0;
   if (head < sums.window * sums.group) clear_band<D>(sums.at(0, band));
   const Coordinates rows = {head / a.p.heads, head % a.p.heads, band % sums.bands * 16};
-  a.stats.template find<T, D>(a.p, a.g, rows);
+  if (!a.stats.template find<T, D>(a.p, a.g, rows).any_huge) return;
+  scan_huge_rows<T>(a.p, a.p.head_at(rows.batch, rows.head), rows.row, a.stats.huge_rows);
 }
 
 // After it, each warp converts 16 rows of the sums that are left.
@@ -290,7 +295,8 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
       .dv = destination(g.dv, like_k(p), call),
       .p = p,
       .g = g,
-      .stats = {call.take<float>(heads * rows), call.take<float>(heads * rows), rows},
+      .stats = {call.take<float>(heads * rows), call.take<float>(heads * rows), rows,
+                call.take<float2>(heads * p.seq)},
       .sums = take_sums<D>(p, fused, call)};
   const auto bands_of = [&](int64_t query_heads) {
     return Grid{query_heads * a.sums.bands / band_warps, band_warps * warp_size};
@@ -327,4 +333,4 @@ void backward(const Attention& p, const Gradients& g, Call& call) {
   });
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -10,11 +10,11 @@
 //
 // The loop starts at a softmax. The pipeline never drains: a work tile's last O goes with the next
 // one's first S.
-#include "support/hopper/row_block.cuh"
 #include "support/gpu/split.cuh"
 #include "support/gpu/tile.cuh"
+#include "support/hopper/row_block.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 namespace {
 
 // The softmax is the same under any m, so long as nothing overflows. So P is first made under the m
@@ -191,4 +191,4 @@ void forward(const Attention& p, Call& call) {
   });
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -2,7 +2,7 @@
 #pragma once
 #include "support/hopper/staging.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 struct Extent {
   int batch, heads, rows, columns;
@@ -43,14 +43,21 @@ inline void require_supported(const Attention& p, Call& call) {
   require_aligned(p.o, like_q(p), call);
 }
 
+// The emulator's build is for the tests, and has only the usual kernels.
+template <class T, int D>
+inline constexpr bool is_built = on_gpu || (std::is_same_v<T, bf16> && (D == 64 || D == 128));
+
 // Calls `body.operator()<T, D>()` with the first of these head sizes D that holds p.dim.
 template <int... sizes, class Body>
 void with_type_and_size(const Attention& p, Body body) {
-  const auto with_size = [&]<class T>() {
-    (void)((p.dim <= sizes && (body.template operator()<T, sizes>(), true)) || ...);
+  const auto runs = [&]<class T, int D>() {
+    if constexpr (is_built<T, D>) {
+      if (p.dim <= D) body.template operator()<T, D>();
+    }
+    return is_built<T, D> && p.dim <= D;
   };
-  if (p.dtype == Dtype::bf16) return with_size.template operator()<bf16>();
-  with_size.template operator()<fp16>();
+  if (p.dtype == Dtype::bf16) return void((runs.template operator()<bf16, sizes>() || ...));
+  void((runs.template operator()<fp16, sizes>() || ...));
 }
 
 // The driver is asked for this function at run time, so that flash starts without a driver.
@@ -119,4 +126,4 @@ void zero(T* data, size_t count, Call& call) {
   if (data && call.running()) check(cudaMemsetAsync(data, 0, count * sizeof(T), stream), call);
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -4,7 +4,7 @@
 #include "support/hopper/stats.cuh"
 #include "support/hopper/sums.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 template <int D>
 struct KeyArguments {
@@ -93,4 +93,4 @@ struct KeyBlock {
   }
 };
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

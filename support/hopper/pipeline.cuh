@@ -1,8 +1,9 @@
 // How the warps of one block divide the work and hand buffers to each other.
 #pragma once
+#include "support/gpu/huge_rows.cuh"
 #include "support/gpu/problem.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 inline constexpr int warpgroup_size = 4 * warp_size;
 
@@ -121,7 +122,7 @@ DEVICE int take_next(int* counter) { return uniform(lane() == 0 ? atomicAdd(coun
 
 // A step of the main loop in one word, so that it costs its readers a single load.
 struct PackedStep {
-  enum : uint8_t { is_last = 1, partial = 2, dense = 4, tile_shift = 3 };
+  enum : uint8_t { is_last = 1, partial = 2, dense = 4, huge = 8, tile_shift = 4 };
   int bits;
 
   DEVICE static PackedStep of(Step step, bool last) {
@@ -132,6 +133,8 @@ struct PackedStep {
     return {bits >> tile_shift, bool(bits & partial), bool(bits & dense)};
   }
   DEVICE bool last() const { return bits & is_last; }  // of its work tile
+  DEVICE bool has_huge_rows() const { return bits & huge; }
+  DEVICE PackedStep with_huge_rows(bool found) const { return {bits | found * (huge | partial)}; }
 };
 
 // One warp, the scheduler, takes work tiles and scans their masks, a little ahead of the producer.
@@ -163,8 +166,9 @@ struct Schedule {
     }
   }
 
-  // `next_index` gives the number of the block's next work tile.
-  DEVICE void write(const Problem& p, auto next_index) {
+  // `next_index` gives the number of the block's next work tile. A loop over the rows also has to
+  // know which of its steps have huge ones.
+  DEVICE void write(const Problem& p, auto next_index, float2* huge_rows = nullptr) {
     unsigned t = 0;
     for (int n = 0, index; (index = next_index(n)) < p.work_tiles; n++) {
       const WorkTile work = p.work_tile(index);
@@ -175,8 +179,11 @@ struct Schedule {
         // With no visible tile it must still write zeros, and masking a hidden one gives it those.
         if (!step) step = {p.loop == Loop::over_keys ? work.part : 0, true, bool(p.tables.dense)};
         for (Step next; step; step = next) {
+          const HugeRows rows(p, {work.batch, work.head + head}, huge_rows);
+          const bool huge = huge_rows && rows.lane_finds_one(step.tile * p.Br, p.Br);
           next = tiles.next();
-          add(t++, PackedStep::of(step, !next && head + 1 == p.block_heads), head);
+          const PackedStep packed = PackedStep::of(step, !next && head + 1 == p.block_heads);
+          add(t++, packed.with_huge_rows(huge_rows && __any_sync(all_lanes, huge)), head);
         }
       }
     }
@@ -193,4 +200,4 @@ struct Schedule {
   }
 };
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -1,8 +1,8 @@
-// dQ in a kernel of its own, as in backward.cu at the root. The block is the forward's, with dO
+// dQ in a kernel of its own, as in support/gpu/backward.cu. The block is the forward's, with dO
 // beside Q. Each row's sum stays in registers, so it is added up in a fixed order.
 #include "support/hopper/row_block.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 namespace {
 
 template <class T, int D, int Bc, Variant variant>
@@ -13,6 +13,7 @@ struct QueryGradients {
 
   DEVICE void run(const RowArguments& a) {
     const Problem& p = a.p;
+    float2* const huge_rows = a.backward.stats.huge_rows;
     if (blockIdx.x == 0) *a.backward.tiles_taken = 0;  // saves the next kernel a memset
 
     for (unsigned n = 0, t = 0;; n++) {
@@ -37,6 +38,7 @@ struct QueryGradients {
         last = packed.last();
         wait_for<1>(P);
         if (step.partial) block.staging.mask(P, p, work, step, rows.row, step.tile * Bc);
+        if (stats.any_huge) HugeRows(p, work, huge_rows).absorb(P, dQ, opaque(rows.row));
         for_each(P, [&](int r, int c) {
           P(r, c) = fast_exp2(fmaf(P(r, c), p.softmax_scale * log2_e, -stats.lse2[r]));
         });
@@ -49,6 +51,7 @@ struct QueryGradients {
         wait_for<0>(dQ);
         block.k_ring.release(t);
       }
+      if (stats.any_huge) HugeRows(p, work, huge_rows).normalize(dQ, rows.row);
       dQ *= p.scale;
       block.staging.write(dQ, a.result, rows);
     }
@@ -67,4 +70,4 @@ void query_gradients(const Attention& p, const GradientArguments& backward, Call
   });
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

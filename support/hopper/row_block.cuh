@@ -8,7 +8,7 @@
 #include "support/hopper/sequences.cuh"
 #include "support/hopper/stats.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 // Which work tile a block takes n-th. Equal ones are dealt out in turn, and so are those of a small
 // causal problem. Any others of unequal length come from an atomic counter.
@@ -211,4 +211,4 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
   return p;
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -4,10 +4,10 @@
 // has partial tiles at both ends. Here every sequence is tiled as if it were alone. That takes
 // fewer steps, far fewer of them are partial, and no kernel has to write tables first.
 #pragma once
-#include "support/hopper/pipeline.cuh"
 #include "support/gpu/mask.cuh"
+#include "support/hopper/pipeline.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 // A work tile's rows and keys are counted from these first ones.
 struct alignas(16) Sequence {
@@ -56,4 +56,4 @@ struct SequenceSchedule : Schedule {
   }
 };
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -2,10 +2,10 @@
 // way out, and a dense bias on its way in. A lane holds only scattered pairs, while memory is fast
 // only in long runs, so both pass through a staging buffer in shared memory where there is room.
 #pragma once
-#include "support/hopper/tile.cuh"
 #include "support/gpu/mask.cuh"
+#include "support/hopper/tile.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 struct Destination {
   CUtensorMap map;  // in boxes of 16 rows
@@ -110,4 +110,4 @@ struct Staging {
   }
 };
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -1,8 +1,11 @@
 // All that the backward pass needs to know of each row: its LSE, and δ = rowsum(dO ∘ O) - dLSE.
 #pragma once
+#include "support/gpu/huge_rows.cuh"
+#include "support/gpu/mask.cuh"
+#include "support/gpu/tile.cuh"
 #include "support/hopper/tile.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 template <class T>
 DEVICE float dot_of_eight(const T* x, const T* y) {
@@ -20,6 +23,7 @@ struct Statistics {
   float* lse2;  // in base 2; +inf for padding rows, which makes their P zero
   float* delta;
   int rows;
+  float2* huge_rows;
 
   DEVICE int64_t index(const Attention& p, Coordinates at) const {
     return (int64_t{at.batch} * p.heads + at.head) * rows + at.row;
@@ -28,16 +32,18 @@ struct Statistics {
   // Works out and stores those of a warp's 16 rows, a quad to each. A lane gets the two rows that
   // it has a share of. The loads are clamped, not skipped, so that all can start at once.
   template <class T, int D>
-  DEVICE auto find(const Attention& p, const Gradients& g, Coordinates at) const {
+  DEVICE auto find(const Problem& p, const Gradients& g, Coordinates at) const {
     struct {
       float lse2[2], delta[2];
+      bool any_huge;  // in the whole warp
     } mine;
+    float lse[2];
     UNROLL for (int r = 0; r < 2; r++) {
       const int row = std::min(at.row + row_of(r), p.seq - 1);
       const T* o = address<T>(p.o, at.batch, at.head, row);
       const T* d_o = address<T>(g.d_o, at.batch, at.head, row);
       const int64_t entry = lse_index(p, at.batch, at.head, row);
-      const float lse = lse_for_backward(__ldg(p.lse + entry));
+      lse[r] = __ldg(p.lse + entry);
       const float d_lse = g.d_lse ? __ldg(g.d_lse + entry) : 0;
       float sum = 0;
       UNROLL for (int first = 0; first < D; first += 32) {
@@ -46,17 +52,47 @@ struct Statistics {
         sum += column == real_column ? dot : 0;
       }
       sum = quad_sum(sum);
-      const bool has_gradient = row == at.row + row_of(r) && lse != INFINITY;
-      mine.lse2[r] = has_gradient ? lse * log2_e : INFINITY;
-      mine.delta[r] = has_gradient ? sum - d_lse : 0;
+      if (row != at.row + row_of(r)) lse[r] = -INFINITY;  // a padding row sees nothing
+      mine.lse2[r] = HugeRows::lse2(p, lse[r]);
+      mine.delta[r] = mine.lse2[r] != INFINITY ? sum - d_lse : 0;
     }
+    mine.any_huge =
+        __any_sync(all_lanes, HugeRows::includes(p, lse[0]) || HugeRows::includes(p, lse[1]));
     UNROLL for (int r = 0; r < 2 && lane() % 4 == 0; r++) {
       lse2[index(p, at + row_of(r))] = mine.lse2[r];
       delta[index(p, at + row_of(r))] = mine.delta[r];
+      HugeRows(p, {at.batch, at.head}, huge_rows).start(at.row + row_of(r), lse[r]);
     }
     return mine;
   }
 };
+
+// Finds m and l for the huge ones among a warp's 16 rows, where no kernel for dQ does it in
+// passing. That is rare enough to load each operand of Q Kᵀ straight from global memory.
+template <class T>
+__device__ __noinline__ void scan_huge_rows(const Problem& p, Head h, int row, float2* table) {
+  const auto load = [](uint32_t (&x)[4], Matrix<const T> from, int first_row, int first_column) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      const int down = first_row + row_of(i % 2), across = first_column + column_of(i / 2 * 2);
+      const auto* pair = reinterpret_cast<const uint32_t*>(from.data + down * from.row_stride);
+      x[i] = down < from.rows && across < from.columns ? __ldg(pair + across / 2) : 0;
+    }
+  };
+  const Matrix<const T> Q = query_matrix<T>(p.q, p, h), K = key_matrix<T>(p.k, p, h);
+  for (int key = 0; key < p.seq_k; key += 16) {
+    if (p.seen_through_ranges(h.table, row / p.Br, key / p.Bc) == Visibility::hidden) continue;
+    Accumulator<16> S = {}, no_dQ = {};
+    for (int column = 0; column < p.dim; column += 16) {
+      uint32_t a[4], b[4];
+      load(a, Q, row, column);
+      load(b, K, key, column);
+      mma<T>(S.x, a, b[0], b[2]);
+      mma<T>(S.x + 4, a, b[1], b[3]);
+    }
+    apply_mask<T, Masks::no_dense>(S, p, h, {}, row, key);
+    HugeRows(p, h, table).absorb(S, no_dQ, row);
+  }
+}
 
 struct GradientArguments {
   Gradients g;
@@ -72,4 +108,4 @@ inline constexpr Variant plain_or_dense = D <= 128 ? Variant::plain : Variant::d
 // the second kernel's counter.
 void query_gradients(const Attention& p, const GradientArguments& backward, Call& call);
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

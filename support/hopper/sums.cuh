@@ -2,7 +2,7 @@
 #pragma once
 #include "support/hopper/staging.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 // Each band of 16 rows is kept as it lies in a warp's registers, so every access is contiguous.
 // These are this lane's elements i to i + 3 of the fragment that is kept at `sum`.
@@ -118,4 +118,4 @@ struct RollingSums {
   }
 };
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -5,7 +5,7 @@
 #include "support/hopper/tma.cuh"
 #include "support/hopper/wgmma.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 inline constexpr int panel_width = 64;     // 16-bit elements in a 128-byte row
 inline constexpr int warpgroup_rows = 64;  // of a wgmma's result
@@ -148,4 +148,4 @@ DEVICE void start_multiply_add(Accumulator<N>& C, const A& a, const B& b) {
   start_matmul<Terms, false, true>(C, a, b, true);
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

@@ -5,7 +5,7 @@
 
 #include "support/hopper/pipeline.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 // Where a tile starts in its tensor.
 struct Coordinates {
@@ -136,4 +136,4 @@ DEVICE void send(Start start) {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper

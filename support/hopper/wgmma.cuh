@@ -3,7 +3,7 @@
 #pragma once
 #include "support/gpu/fragment.cuh"
 
-namespace flash::gpu::hopper {
+namespace flash::TARGET::hopper {
 
 template <int N>
 using Accumulator = Fragment<16, N>;
@@ -75,4 +75,4 @@ DEFINE_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 // clang-format on
 
-}  // namespace flash::gpu::hopper
+}  // namespace flash::TARGET::hopper
