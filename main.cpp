@@ -6,7 +6,7 @@
 #include "support/cli/measure.h"
 #include "support/cli/options.h"
 #include "support/cli/report.h"
-#include "support/cli/save.h"
+#include "support/cli/staged.h"
 
 namespace flash::cli {
 namespace {
@@ -24,24 +24,33 @@ void require_pass(const Report& report) {
 template <class AnyWorkload>
 void run_once(const Options& options) {
   const Plan chosen = admit<AnyWorkload>(options);
-  if (!options.out.empty()) prepare_output(options.out);
   AnyWorkload w;
   const Loaded loaded = load(w, options);
   if (options.show_mask) return print(mask_text(as_attention(w.p), options));
 
   Report report = {as_attention(w.p), {}, loaded.notes};
-  report.results = {options.check.empty() ? measure(w, chosen, options.iters)
-                                          : judge(w, loaded.candidates)};
+  report.results = {options.check.empty()
+                        ? measure(w, chosen, options.iters, default_effort)
+                        : judge(w, loaded.candidates, options.sample ? default_effort : INFINITY)};
   if (!options.out.empty()) save(w.slots(), loaded.form, options.out);
 
   // When hopper is chosen, cuda runs too: its kernels are the ones that most people will read.
   if (options.backend == Backend::automatic && chosen.backend == Backend::hopper && !options.json) {
     Plan beside = plan(w, Backend::cuda);
     beside.reason = "flash.cu and backward.cu, for comparison";
-    if (beside.status) report.results.push_back(measure(w, beside, options.iters));
+    if (beside.status) report.results.push_back(measure(w, beside, options.iters, default_effort));
   }
   print(report_text(report, options));
   require_pass(report);
+}
+
+// A sweep's shorter lengths have the first keys of the same documents.
+std::vector<int> cut_short(const std::vector<int>& docs, int keys) {
+  std::vector<int> kept;
+  for (size_t n = 0; n < docs.size() && keys > 0; keys -= docs[n++]) {
+    kept.push_back(std::min(docs[n], keys));
+  }
+  return kept;
 }
 
 // Doubles the length, up to --seq. A back end drops out once it is slow, but if --seq was given,
@@ -60,9 +69,13 @@ void sweep(Options options) {
     backends.insert(backends.begin() + 1, Backend::simple);
   }
 
+  const std::vector<int> docs = options.mask_sizes.docs;
+  if (options.seq || options.seq_k) require_docs_fit(docs, options.seq_k.value_or(longest));
+
   std::vector<Report> reports;
   for (int seq = 0; !backends.empty() && seq < longest;) {
     options.seq = seq = std::min(std::max(2 * seq, shortest), longest);
+    options.mask_sizes.docs = cut_short(docs, options.seq_k.value_or(seq));
     admit<AnyWorkload>(options);
     AnyWorkload w;
     load(w, options);
@@ -105,7 +118,7 @@ int main(int argc, char** argv) {
   using namespace flash::cli;
   std::signal(SIGXFSZ, SIG_IGN);  // a file-size limit is then an error like a full disk
   try {
-    run(parse_options(std::vector<std::string_view>(argv + std::min(argc, 1), argv + argc)));
+    run(parse_options(Texts(argv + std::min(argc, 1), argv + argc)));
     return int(Exit::passed);
   } catch (const Failure& failure) {
     return print_error(failure.exit, failure.what());

@@ -24,7 +24,7 @@ std::string describe(const char* name, Varies varies) {
 
 std::string describe_masks(const Case& c) {
   std::string text = c.causal ? " causal" : "";
-  if (c.pattern != Pattern::full) text += concat(" ", cli::patterns[size_t(c.pattern)].name);
+  if (c.pattern != Pattern::full) text += concat(" ", patterns[size_t(c.pattern)].name);
   if (c.range_columns) text += concat(" ranges-of-", c.range_columns);
   if (c.mask_per_head) text += " per-head";
   if (c.sequences) text += concat(" packed-", c.sequences);

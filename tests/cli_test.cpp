@@ -97,10 +97,11 @@ TEST_CASE("flash: the report") {
   const Run run("--seq 40 --heads 2 --causal --backend cpu --iters 2");
   CHECK(run.err == "");
   run.check_report({"device", "cpu (asked for)", "LSE", "dV", "every element", "worst at batch 0",
-                    "99th", "TFLOP/s", "backward", "would take 6.4 kB", "PASSED"});
+                    "99th", "TFLOP/s", "backward", "would take 6.4 kB", "\nPASSED\n"});
   CHECK(!has(run.out, "note"));
   Run("--seq 16 --heads 1 --backend emulated").check_report({"bank conflicts"});
-  Run("--seq 8k --heads 1 --dim 8 --iters 0").check_report({"sampled: ", " of 8192 rows"});
+  Run("--seq 8k --heads 1 --dim 8 --iters 0")
+      .check_report({"sampled: ", " of 8192 rows", "\nPASSED (sampled)\n"});
   Run("--help").check_report({"--kv-heads N", "--check DIR"});
   CHECK(Run("--version").out == concat("flash ", version, "\n"));
 }
@@ -153,6 +154,14 @@ TEST_CASE("flash: --sweep and --show-mask") {
   CHECK(has(sweep.out, "\n200 "));
   CHECK(has(sweep.out, " 80 kB\n"));
   Run("--sweep --seq 8 --iters 0 --json").check_report({R"("sweep": [{"op")"});
+  Run("--sweep --seq 200 --heads 1 --dim 8 --iters 0 --seq-k 77")
+      .check_report({"seq_k 77, dim 8", "\nPASSED\n"});
+
+  // At 128, the documents are 64 and 64 long.
+  const std::string documents =
+      "--sweep --heads 1 --dim 8 --iters 0 --mask document --docs 64,192 ";
+  Run(documents + "--seq 256 --json").check_report({R"("visible": 0.5,)", R"("visible": 0.625,)"});
+  Run(documents + "--seq 255").check_error(2, "adds up to 256, but there are only 255 keys");
 
   const Run picture("--show-mask --seq 512 --heads 1 --mask sliding-window --window 256");
   CHECK(has(picture.out, "  +...\n  #+..\n  +#+.\n  .+#+\n"));
@@ -249,6 +258,39 @@ TEST_CASE("flash: the dtype is the files' unless it is given, and do.npy is opti
   CHECK(std::distance(fs::directory_iterator(rounded.folder + "/out"), {}) == 2);
 }
 
+TEST_CASE("flash: files as people name and save them") {
+  const auto saved = [](const Values& values) { return npy({2, 1}, values, "<V2"); };
+  for (const auto& [q, k, v, d_o, o, dv] :
+       {std::array{"Q.npy", "K.npy", "V.NPY", "dO.npy", "out.npy", "dV.npy"},
+        std::array{"query.npy", "key.npy", "value.npy", "grad_output.npy", "O.npy",
+                   "v_grad.npy"}}) {
+    Files files = {{q, saved({0})},   {k, saved({0})},   {v, saved({1, 2})},
+                   {d_o, saved({1})}, {o, saved({1.5})}, {dv, saved({1})}};
+    Run("--check in", files).check_report({"bf16", "  O ", "  dV ", "PASSED"});
+    Run("--out=~/x", files, "export HOME=\"$PWD\" && ln -s x out")
+        .check_output("dv.npy", {2, 1}, {1});
+    files[dv] = saved({2});
+    Run("--check in", files).check_error(1, "failed the check: dV");
+  }
+  Files packed = packed_with();
+  packed["cu_seqlens.npy"] = packed.extract("cu_seqlens_q.npy").mapped();
+  packed.erase("cu_seqlens_k.npy");
+  Run("", packed).check_output("o.npy", {4, 1, 1}, {2, 2, 2, 4});
+}
+
+TEST_CASE("flash: --check compares every row, and --sample says that it did not") {
+  constexpr int rows = 12'000;
+  const std::string zeros = npy({rows, 1}), ones = npy({rows, 1}, {1});
+  Files files = {{"q.npy", zeros}, {"k.npy", zeros}, {"v.npy", ones}, {"o.npy", ones}};
+  Run("--causal --check in --sample", files).check_report({"\nPASSED (sampled)\n"});
+  Values o(rows, 1);
+  o[7001] = -1;
+  files["o.npy"] = npy({rows, 1}, o);
+  const Run all("--causal --check in", files);
+  all.check_error(1, "row 7001");
+  CHECK(all.out.ends_with("\nFAILED\n"));
+}
+
 TEST_CASE("flash: a failed check has status 1, and says why") {
   const std::string huge = npy({2, 64}, {1e30}), ones = npy({2, 64}, {1});
   const Run run("--dtype bf16 --json",
@@ -280,9 +322,12 @@ TEST_CASE("flash: bad files have status 2, and are named") {
   };
   const std::vector<Case> cases = {
       {"", {{"q.npy", npy({2, 1})}}, "k.npy is missing"},
-      {"", {{"all.npz", "PK"}}, "does not read all.npz"},
+      {"", {{"all.npz", "PK"}}, "does not read all.npz; unpack it with: python3 -m zipfile -e '"},
+      {"--in in/all.npz", {{"all.npz", "PK"}}, "python3 -m zipfile -e 'in/all.npz' 'in/all'"},
+      {"", pair_with({{"bias.pt", "PK"}}), "bias.pt would be ignored; save it as bias.npy"},
+      {"", pair_with({{"Query.npy", ""}}), "Query.npy, q.npy all mean q.npy"},
       {"", pair_with({{"mask.npy", ""}}), "mask.npy would be ignored"},
-      {"", pair_with({{"dO.npy", ""}}), "dO.npy would be ignored"},
+      {"", pair_with({{"d0.npy", ""}}), "d0.npy would be ignored"},
       {"", pair_with({{"k.npy", npy({2, 1}).substr(0, 70)}}), "k.npy: it is cut short"},
       {"", pair_with({{"q.npy", npy({2, 1}, {0}, "<i4")}}), "q.npy: it must hold floats"},
       {"", pair_with({{"q.npy", npy({2})}}), "q.npy: its shape is (2,)"},
@@ -477,8 +522,8 @@ TEST_CASE("flash: --check refuses results that are missing, misshapen or unreada
   refused({{"dq.npy", npy({2, 1})}}, "dq.npy: a gradient cannot be checked without");
   Run("--check nowhere", pair_with()).check_error(2, "--check nowhere: No such file");
   Run("--check in/q.npy", pair_with()).check_error(2, "give a folder of .npy files");
-  Run("--check theirs", pair_with(), "mkdir theirs && touch theirs/dQ.npy")
-      .check_error(2, "--check theirs: dQ.npy would be ignored");
+  Run("--check theirs", pair_with(), "mkdir theirs && touch theirs/dQ2.npy")
+      .check_error(2, "--check theirs: dQ2.npy would be ignored");
   Run("--op softmax --check in", {{"x.npy", npy({2})}, {"dx.npy", npy({2})}})
       .check_error(2, "/dy.npy");
 }
@@ -514,7 +559,9 @@ TEST_CASE("flash: --show-mask needs memory for the mask alone" *
   const char* cap = "ulimit -v 500000 && export OMP_NUM_THREADS=2";
   Run("--show-mask --seq 1M --mask sliding-window --json", {}, cap)
       .check_report({R"("partial": 15360)"});  // the diagonal, and the window's far edge
-  Run("--show-mask --seq 1024M", {}, cap).check_error(2, "lower --seq");
+  // These 2^38 tiles would take minutes, if each were looked at.
+  Run("--show-mask --seq 64M --causal --json", {}, concat(cap, " && ulimit -t 20"))
+      .check_report({R"("skipped": 137438691328, "partial": 524288, "whole": 137438691328)"});
 }
 
 TEST_CASE("flash: --out is written whole or not at all") {
@@ -545,11 +592,26 @@ TEST_CASE("flash: a signal during --out leaves no temporary file, and the old re
 }
 
 TEST_CASE(
-    "flash: a forward-only run keeps an earlier run's gradients, and says that they are old") {
-  const Run run("", pair_with(), "mkdir out && touch out/dq.npy out/dv.npy");
-  run.check_output("o.npy", {2, 1}, {1.5});
-  CHECK(has(run.err, "are from an earlier run: dq.npy, dv.npy"));
+    "flash: a forward-only run neither mixes with an earlier run's gradients nor deletes them") {
+  const Run run("", pair_with(), "mkdir out && touch out/dq.npy out/dV.npy");
+  run.check_error(2, "are from an earlier run: dV.npy, dq.npy");
   CHECK(fs::exists(run.folder + "/out/dq.npy"));
+  CHECK(!fs::exists(run.folder + "/out/o.npy"));
+}
+
+TEST_CASE("flash: runs take turns at a folder") {
+  // The other run has the folder for a while, and writes as it leaves.
+  const auto other_run = [](const char* folder, const char* writing) {
+    return concat("mkdir -p ", folder, " && exec 9<", folder, " && flock 9 && { (sleep 0.5; ",
+                  writing, ") & } && exec 9<&-");
+  };
+  const Run second("", pair_with(), other_run("out", "echo old >out/o.npy; touch left"));
+  CHECK(fs::exists(second.folder + "/left"));
+  second.check_output("o.npy", {2, 1}, {1.5});
+  Run("", pair_with(), other_run("out", "touch out/dq.npy")).check_error(2, "an earlier run");
+  Run("--check theirs", pair_with({{"o.npy", npy({2, 1}, {1.5})}}),
+      other_run("theirs", "cp in/o.npy theirs"))
+      .check_report({"PASSED"});
 }
 
 }  // namespace

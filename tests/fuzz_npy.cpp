@@ -3,6 +3,7 @@
 
 #include "tests/npy_bytes.h"
 
+using namespace flash;
 using namespace flash::cli;
 
 namespace {

@@ -2,7 +2,9 @@
 #include <cstdlib>
 
 #include "support/cli/load.h"
+#include "support/cli/staged.h"
 
+using namespace flash;
 using namespace flash::cli;
 
 namespace {
@@ -40,8 +42,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const std::string help = help_text();
   static const std::vector<std::string_view> known = split(help);
   const std::string input(data, data + size);
+  const std::vector<std::string_view> words = split(input, known);
   try {
-    Options options = parse_options(split(input, known));
+    Options options = parse_options(Texts(words.begin(), words.end()));
     options.in = options.check = "";  // the fuzzer must not wander the file system
     options.op == Op::softmax ? plan_dry<SoftmaxWorkload>(options)
                               : plan_dry<AttentionWorkload>(options);

@@ -20,7 +20,8 @@ inline std::string npy_with_header(const std::string& header, const std::string&
 inline std::string encode(const std::string& type, double value) {
   const int size = type[2] - '0';
   uint64_t bits = std::bit_cast<uint64_t>(value);
-  if (type[1] != 'f') bits = int64_t(value);
+  if (type[1] != 'f' && type[1] != 'V') bits = int64_t(value);
+  if (type[1] == 'V') bits = round_to<bf16>(float(value)).bits;
   if (type[1] == 'f' && size == 2) bits = round_to<fp16>(float(value)).bits;
   if (type[1] == 'f' && size == 4) bits = std::bit_cast<uint32_t>(float(value));
   std::string bytes;

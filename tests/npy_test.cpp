@@ -42,6 +42,9 @@ TEST_CASE("npy: every version, byte order and type gives the same values") {
   }
   CHECK(values_of(open_bytes(npy({2}, {255, 0}, "|u1"))) == Values{255, 0});
   CHECK(values_of(open_bytes(npy({2}, {255, 0}, "|b1"))) == Values{1, 0});
+  for (const char* bfloat16 : {"<V2", "|V2"}) {
+    CHECK(values_of(open_bytes(npy({2}, {-1.5, 0x1p100}, bfloat16))) == Values{-1.5, 0x1p100});
+  }
   CHECK(values_of(open_bytes(npy({}, {-INFINITY}, "<f2"))) == Values{-INFINITY});
 }
 
@@ -66,13 +69,13 @@ TEST_CASE("npy: headers from other writers") {
 }
 
 TEST_CASE("npy: what cannot be read is refused with its cause") {
-  check_refused("PK\x03\x04 and so on", ".npz");
+  check_refused("PK\x03\x04 and so on", "python3 -m zipfile -e 'a.npy' ");
   check_refused("\x80\x04 and so on", "pickled");
   check_refused("1.0, 2.0, 3.0", "not a .npy file");
   check_refused(npy({1}, {0}, "<f4", false, 4), "version 4");
   check_refused(with_type("'|O'"), "pickled");
   check_refused(with_type("'<c8'"), "complex");
-  check_refused(with_type("'<V2'"), "--dtype bf16");
+  check_refused(with_type("'|V1'"), "floats of 16 bits or more");
   check_refused(with_type("'<U2'"), "'<U2' is not supported");
   check_refused(with_type("[('a', '<f8')]"), "records");
   check_refused(with_shape("(250000, 1000000)"), "needs 1 TB, and it has 4 bytes");

@@ -2,18 +2,17 @@
 #include "support/cli/options.h"
 
 #include <doctest/doctest.h>
+#include <pwd.h>
 
 #include "support/common/text.h"
 
 namespace flash::cli {
 namespace {
 
-Options parse(std::string_view line) {
-  std::vector<std::string_view> words;
-  while (!line.empty()) {
-    words.push_back(line.substr(0, line.find(' ')));
-    line.remove_prefix(std::min(words.back().size() + 1, line.size()));
-  }
+Options parse(const std::string& line) {
+  Texts words;
+  std::istringstream stream(line);
+  for (std::string word; stream >> word;) words.push_back(word);
   return parse_options(words);
 }
 
@@ -40,6 +39,15 @@ TEST_CASE("options: every spelling of a value") {
   CHECK(parse("--iters 0").iters == 0);
   CHECK(parse("--seed 18446744073709551615").seed == UINT64_MAX);
   CHECK(parse("--in My_Files/a=b").in == "My_Files/a=b");
+}
+
+TEST_CASE("options: ~ is the home folder, where a shell would have left it") {
+  const char* home = std::getenv("HOME");
+  CHECK(parse("--out=~/x").out == concat(home ? home : getpwuid(getuid())->pw_dir, "/x"));
+  CHECK(parse("--in=~ --check=~/").check == parse("--in ~").in + "/");
+  CHECK(parse("--in=~root/x").in == concat(getpwnam("root")->pw_dir, "/x"));
+  for (const char* path : {"./~/x", "x~", "~no-such-user/x"})
+    CHECK(parse(concat("--out ", path)).out == path);
 }
 
 TEST_CASE("options: a switch may be given a truth value") {
@@ -83,6 +91,7 @@ TEST_CASE("options: flags that contradict one another, or would do nothing") {
   check_refused("--mask sliding-window --docs 4", "has no documents");
   check_refused("--sweep --in here", "--sweep");
   check_refused("--show-mask --out there", "--show-mask");
+  check_refused("--sample", "only --check");
   check_refused("--check theirs", "give --in");
   for (const char* flag : {"--out b", "--sweep", "--show-mask", "--backend cpu", "--iters 1"}) {
     check_refused(concat("--in a --check a ", flag), "--check only judges files");

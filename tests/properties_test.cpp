@@ -24,7 +24,7 @@ void add_random_mask(Case& c, Dice& dice) {
   if (dice.one_in(3)) {
     c.range_columns = dice.one_of({2, c.causal ? 1 : 4});
   } else if (dice.one_in(3)) {
-    c.pattern = Pattern(dice.between(0, int(cli::patterns.size()) - 1));
+    c.pattern = Pattern(dice.between(0, int(patterns.size()) - 1));
     c.causal = false;
   }
   c.mask_per_head = dice.one_in(2);

@@ -5,7 +5,7 @@
 //   Check check = check_outputs(w.p, w.g);
 #pragma once
 #include "support/check/check.h"
-#include "support/cli/patterns.h"
+#include "support/cli/staged.h"
 
 namespace flash::cli {
 

@@ -34,7 +34,7 @@ constexpr std::array<MaskShape, 17> flashmask_shapes = {{
 // pattern in 12 steps, each with every head size in 48, and with both kinds of mask in 96.
 Case flashmask_case(MaskShape shape, int n) {
   constexpr std::array dims = {64, 80, 128, 256};
-  const int patterns = int(cli::patterns.size()), lap = n / patterns;
+  const int patterns = int(flash::patterns.size()), lap = n / patterns;
   return {.batch = shape.batch,
           .heads = shape.heads,
           .kv_heads = shape.kv_heads,
@@ -170,7 +170,7 @@ TEST_ON_EVERY_BACKEND("FlashMask's shapes, scaled down, with random ranges") {
 
 TEST_ON_EVERY_BACKEND("FlashMask's twelve patterns") {
   const int seq = backend == Backend::emulated ? 400 : 1000;
-  std::vector<Case> cases(cli::patterns.size());
+  std::vector<Case> cases(flash::patterns.size());
   for (size_t n = 0; n < cases.size(); n++) cases[n] = {.seq = seq, .pattern = Pattern(n)};
   expect_right(cases, backend);
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "support/cli/progress.h"
 #include "support/common/timer.h"
 
 #ifdef _OPENMP
@@ -96,7 +97,11 @@ void host_copy(char* to, const char* from, size_t bytes, void* /*stream*/) {
 }
 
 std::vector<double> times_on_host(const Work& work, std::optional<int> runs) {
-  return host_times([&] { work(nullptr); }, runs);
+  const auto run = [&] {
+    start_run();
+    work(nullptr);
+  };
+  return host_times(run, runs);
 }
 
 // ---- The GPU ----
@@ -138,7 +143,11 @@ void gpu_copy(char* to, const char* from, size_t bytes, void* stream) {
 
 std::vector<double> times_on_gpu(const Work& work, std::optional<int> runs) {
   const std::shared_ptr<CUgraphExec_st> graph(capture(work), cudaGraphExecDestroy);
-  return gpu_times([&] { must(cudaGraphLaunch(graph.get(), nullptr), "timing"); }, runs);
+  const auto replay = [&] {
+    start_run();
+    must(cudaGraphLaunch(graph.get(), nullptr), "timing");
+  };
+  return gpu_times(replay, runs);
 }
 
 Device look_for_gpu() {

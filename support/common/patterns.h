@@ -107,16 +107,21 @@ inline const MaskPattern& pattern_named(std::string_view name) {
   refuse("there is no pattern '", name, "': use one of ", join(pattern_names()));
 }
 
+inline void require_docs_fit(const std::vector<int>& docs, int keys) {
+  int64_t total = 0;
+  for (const int length : docs) total += length;
+  if (total > keys)
+    refuse("the list of docs adds up to ", total, ", but there are only ", keys, " keys");
+}
+
 // Fills [seq_k, pattern.columns] ranges, which every batch and head can share.
 inline void write_ranges(const MaskPattern& pattern, const PatternSizes& sizes, int seq, int seq_k,
                          int32_t* ranges) {
   if (pattern.columns == 0) return;
+  require_docs_fit(sizes.docs, seq_k);
   PatternKey key = {sizes, seq_k};
   std::vector<int64_t> edges = {0};  // of the documents
   for (const int length : sizes.docs) edges.push_back(edges.back() + length);
-  if (edges.back() > seq_k) {
-    refuse("the list of docs adds up to ", edges.back(), ", but there are only ", seq_k, " keys");
-  }
   if (sizes.docs.empty()) edges = {0, key.scaled(2538), key.scaled(4280)};
   if (edges.back() < seq_k) edges.push_back(seq_k);
   key.last_start = edges[edges.size() - 2];

@@ -1,0 +1,46 @@
+// On a terminal, one line of stderr names the step that is running. After a second it also shows
+// how much of the step is done.
+#pragma once
+#include <chrono>
+
+#include "support/common/progress.h"
+#include "support/common/text.h"
+
+namespace flash::cli {
+
+struct Step {
+  using Clock = std::chrono::steady_clock;
+  std::string name;
+  Clock::time_point next_update;
+  int runs = 1, runs_begun = 0;  // when a pass is repeated, `show_share` is about one run
+  int kernel = 1;                // the emulator counts from 0 again for each kernel of a pass
+  double share = 0;
+};
+inline Step current_step;
+
+// One thread at a time may call this, as often as it likes.
+inline void show_share(double share) {
+  Step& step = current_step;
+  if (share == 0 && step.share > 0) step.kernel++;
+  step.share = share;
+  if (Step::Clock::now() < step.next_update) return;
+  step.next_update = Step::Clock::now() + std::chrono::milliseconds(200);
+  const int percent =
+      std::min(int(100 * (std::max(step.runs_begun - 1, 0) + share) / step.runs), 99);
+  show_progress(concat(step.name, step.kernel > 1 ? concat(", kernel ", step.kernel) : "", ": ",
+                       percent, "%"));
+}
+
+inline void start_step(const std::string& name, int runs = 1) {
+  current_step = {name, Step::Clock::now() + std::chrono::seconds(1), runs};
+  progress_listener = isatty(STDERR_FILENO) ? show_share : nullptr;
+  show_progress(name);
+}
+
+inline void start_run() {
+  current_step.runs_begun++;
+  current_step.kernel = 1;
+  show_share(current_step.share = 0);
+}
+
+}  // namespace flash::cli
