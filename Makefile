@@ -45,7 +45,7 @@ fuzzers := $(wildcard tests/fuzz*.cpp)
 library := $(call objects,$(kernels:%=emulated/%) \
              cpu.cpp $(wildcard support/common/*.cpp support/cpu/*.cpp) $(emulator))
 checker := $(call objects,$(wildcard support/check/*.cpp) reference.cpp)
-cli := $(call objects,$(wildcard support/cli/*.cpp)) $(checker)
+cli := $(call objects,support/cli/all.cpp) $(checker)
 tests := $(call objects,$(filter-out $(fuzzers),$(wildcard tests.cpp tests/*.cpp)))
 version := $(shell sed -n 's/.* version = "\(.*\)";/\1/p' flash.h)
 
@@ -215,7 +215,7 @@ format-check:
 	clang-format --dry-run --Werror $(FILES)
 
 # Headers are checked with the files that include them. Kernels are read as nvcc reads them.
-lint: $(addprefix lint/,$(filter %.cpp %.cu,$(FILES)))
+lint: $(addprefix lint/,support/cli/all.cpp $(filter-out support/cli/%,$(filter %.cpp %.cu,$(FILES))))
 tidy = clang-tidy --quiet $< -- $(language) $(cuda_flags) -isystem $(BUILD)/include
 as_cuda = -x cuda --cuda-path=$(cuda) --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
           -isystem $(cuda)/include/cccl -Wno-unknown-cuda-version -Xclang -target-sdk-version=12.0

@@ -20,7 +20,10 @@ class Json {
   }
 
   static std::string encode(const Json& object) { return object.text(); }
-  static std::string encode(std::integral auto n) { return concat(std::boolalpha, n); }
+  static std::string encode(std::integral auto n) {
+    if constexpr (std::is_same_v<decltype(n), bool>) return n ? "true" : "false";
+    return std::to_string(n);
+  }
   static std::string encode(double x) { return std::isfinite(x) ? formatted("%.7g", x) : "null"; }
 
   static std::string encode(std::string_view text) {

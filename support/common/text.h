@@ -22,13 +22,26 @@ inline std::string formatted(const char* format, double number) {
   return text;
 }
 
-// Strings and numbers, one after another. Floating point gets four figures.
-std::string concat(const auto&... parts) {
+// Anything that a stream can print. With the types erased, every `concat` shares one compiled body.
+struct Printable {
+  template <class T>
+  explicit Printable(const T& x)
+      : value(&x),
+        print([](std::ostream& to, const void* p) { to << *static_cast<const T*>(p); }) {}
+
+  const void* value;
+  void (*print)(std::ostream& to, const void* value);
+};
+
+[[gnu::noinline]] inline std::string printed(std::initializer_list<Printable> parts) {
   std::ostringstream text;
   text.precision(4);
-  (text << ... << parts);
+  for (const Printable& part : parts) part.print(text, part.value);
   return text.str();
 }
+
+// Strings and numbers, one after another. Floating point gets four figures.
+std::string concat(const auto&... parts) { return printed({Printable(parts)...}); }
 
 std::string join(const auto& parts) {
   std::string text;

@@ -1,9 +1,11 @@
 // Which tiles of keys cpu.cpp visits, and how it masks their scores.
 // support/common/mask.h says what a mask means.
 #pragma once
+#include <atomic>
 #include <vector>
 
 #include "support/common/mask.h"
+#include "support/common/progress.h"
 #include "support/cpu/tiles.h"
 
 namespace flash::cpu {
@@ -106,6 +108,7 @@ struct TileMask {
   Summaries* summaries;
   Visibility* by_values;  // for each tile of scores, if the bias or the bool mask is dense
   Tiling classified;      // the rows that `by_values` has, since heads often share a mask
+  mutable int64_t tasks_begun = 0;  // each task of a pass asks once for its visible tiles
 
   static TileMask summarise(const Attention& p, Call& call) {
     const int n = key_tiles(p).per_head();
@@ -133,6 +136,8 @@ struct TileMask {
   // The tiles of keys that these rows can see any of, within one of `parts` equal parts.
   KeyTiles visible_tiles(Span rows, int part = 0, int parts = 1) const {
     using enum Visibility;
+    const auto tasks = double(row_tiles(p).count() * parts);
+    report_progress(double(std::atomic_ref(tasks_begun)++) / tasks);
     const int64_t n = key_tiles(p).per_head();
     const int64_t start = key_tiles(p).number({rows.batch, rows.head / (p.heads / p.kv_heads)});
     const Visibility* values = by_values ? by_values + classified.number(rows) * n : nullptr;

@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <vector>
 
+#include "support/common/progress.h"
 #include "support/cpu/parallel.h"
 #include "support/cpu/tiles.h"
 
@@ -58,6 +59,7 @@ void for_each_row(int inputs, const Call& call, const Softmax& p, const auto&...
   constexpr int elements_per_task = 8192;
   const Tiling tiles = {p.batch, p.heads, p.seq, ceil_div(elements_per_task, p.seq_k)};
   parallel_for(tiles.count(), call, [&](int64_t tile) {
+    report_progress(double(tile) / double(tiles.count()));
     std::vector<float> room(size_t(inputs) * p.seq_k);
     const auto [batch, head, begin, count] = tiles[tile];
     for (int i = begin; i < begin + count; ++i) {
