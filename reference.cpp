@@ -35,27 +35,34 @@ static double softmax_gradient(std::vector<Score>& row, double dLSE = 0) {
   return delta;
 }
 
+// A bias is added in fp32, as in PyTorch, so a huge one such as -1e9 absorbs the score.
 Score Group::score(int64_t i, int j, Position row) const {
-  const double QK = p.scale * dot(Q[i], K[j]);
-  return {.i = i, .j = j, .QK = QK, .S = QK + bias(row, j)};
+  const double QK = capped(p.scale * dot(Q[i], K[j])), b = bias(row, j);
+  return {.i = i, .j = j, .QK = QK, .S = float(QK + b) == b ? b : QK + b};
+}
+
+// Some models cap their scores with a tanh. `slope` is ∂S/∂(Q·K), which is otherwise the scale.
+double Group::capped(double x) const { return softcap ? softcap * std::tanh(x / softcap) : x; }
+double Group::slope(const Score& x) const {
+  return softcap ? p.scale * (1 - std::pow(x.QK / softcap, 2)) : p.scale;
 }
 
 // One row of O and of dQ: sums over the keys that the row sees.
 Row Group::attend(int64_t i) const {
   const Position at = position(i);
   Row row = {.o = Vector(p.dim), .dq = Vector(p.dim)};
-  row.scores.reserve(p.seq_k);
-  for (int j = 0; j < p.seq_k; j++) {
+  const Span keys = reach.keys[at.index];
+  row.scores.reserve(keys.size());
+  for (int j = keys.begin; j < keys.end; j++) {
     if (sees(at, j)) row.scores.push_back(score(i, j, at));
   }
   row.stats = softmax(row.scores);
   for (const Score& x : row.scores) add_multiple(row.o, x.P, V[x.j]);
-  if (!g.d_o.data || !row.stats.has_gradient()) return row;
+  if (!g.d_o.data || row.stats.sees_nothing()) return row;
 
   for (Score& x : row.scores) x.dP = dot(dO[i], V[x.j]);
-  const int64_t first_row = (int64_t{batch} * p.kv_heads + kv_head) * std::ssize(Q);
-  row.stats.delta = softmax_gradient(row.scores, g.d_lse ? g.d_lse[first_row + i] : 0);
-  for (const Score& x : row.scores) add_multiple(row.dq, p.scale * x.dS, K[x.j]);
+  row.stats.delta = softmax_gradient(row.scores, dLSE(i));
+  for (const Score& x : row.scores) add_multiple(row.dq, slope(x) * x.dS, K[x.j]);
   return row;
 }
 
@@ -63,16 +70,16 @@ Row Group::attend(int64_t i) const {
 // and δ to give P and dS again, which is what FlashAttention's backward pass relies on too.
 Key Group::key_gradients(int j, std::span<const RowStats> rows) const {
   Key key = {.dk = Vector(p.dim), .dv = Vector(p.dim)};
-  key.scores.reserve(rows.size());
-  for (int64_t i = 0; i < std::ssize(Q); i++) {
-    const Position at = position(i);
-    if (!rows[i].has_gradient() || !sees(at, j)) continue;
-    Score x = score(i, j, at);
+  const std::vector<int64_t> seen_by = rows_that_see(j);
+  key.scores.reserve(seen_by.size());
+  for (const int64_t i : seen_by) {
+    if (rows[i].sees_nothing()) continue;
+    Score x = score(i, j, position(i));
     x.P = std::exp(x.S - rows[i].max - rows[i].log_sum);
     x.dP = dot(dO[i], V[j]);
     x.dS = x.P * (x.dP - rows[i].delta);
     add_multiple(key.dv, x.P, dO[i]);
-    add_multiple(key.dk, p.scale * x.dS, Q[i]);
+    add_multiple(key.dk, slope(x) * x.dS, Q[i]);
     key.scores.push_back(x);
   }
   return key;
@@ -131,6 +138,17 @@ bool Group::sees(Position row, int j) const {
   return (i < c(0) || c(1) <= i) && (i < c(2) || c(3) <= i);
 }
 
+std::vector<int64_t> Group::rows_that_see(int j) const {
+  std::vector<int64_t> rows;
+  for (int64_t first = 0; first < std::ssize(Q); first += p.seq) {  // of each query head
+    Position at = position(first);
+    for (at.index = reach.rows[j].begin; at.index < reach.rows[j].end; at.index++) {
+      if (sees(at, j)) rows.push_back(first + at.index);
+    }
+  }
+  return rows;
+}
+
 // ---- Reading tensors, and arithmetic on their rows ----
 
 // The meaning of each of a 16-bit format's 65,536 patterns.
@@ -155,6 +173,10 @@ static const Floats& values_of(Dtype dtype) {
 double Group::bias(Position row, int j) const {
   if (p.bias.data) return element<float>(p.bias, row, j);
   return p.bias16.data ? values_of(p.dtype)[element<uint16_t>(p.bias16, row, j)] : 0;
+}
+
+double Group::dLSE(int64_t i) const {
+  return g.d_lse ? g.d_lse[(int64_t{batch} * p.kv_heads + kv_head) * std::ssize(Q) + i] : 0;
 }
 
 Floats read_row(Input view, Dtype dtype, Position at, int columns) {

@@ -84,12 +84,11 @@ TEST_ON_EVERY_BACKEND("one key far above the rest, early or late") {
 }
 
 // Rows 0 to 3 have only keys with a bias of -1e9. Floats there are 64 apart, so LSE = m + log 32 is
-// just m, and P = exp(S - LSE) would be 1 for each key, not 1/32. Such rows get no gradient
-// instead.
-TEST_ON_EVERY_BACKEND("a row with only hugely biased keys never inflates a gradient") {
+// just m, and P = exp(S - LSE) would be 1 for each key, not 1/32.
+TEST_ON_EVERY_BACKEND("a row with only hugely biased keys has the gradient of its mean") {
   constexpr int seq = 32, padding = 4;
   std::vector<float> bias(seq * seq, -1e9F);
-  std::vector<double> dv(seq);
+  std::vector<double> dv(seq, double{padding} / seq);
   for (int i = padding; i < seq; i++) {
     for (int j = padding; j <= i; j++) {
       bias[i * seq + j] = 0;
@@ -97,11 +96,11 @@ TEST_ON_EVERY_BACKEND("a row with only hugely biased keys never inflates a gradi
     }
   }
   with_ramp({.seq = seq}, [&](Trial& trial, const Tensors& t) {
-    t.k.fill_normal(0);  // which changes no score, but makes dQ = dS K show any dS
+    fill(rows_of(t.k, 31, 32), 8);  // which changes no score, but makes dQ the last key's dS
     trial.p.bias = array_of(trial.memory, {1, 1, seq, seq}, bias);
     if (!trial.run(backend)) return;
     CHECK_ROWS(rows_of(t.o, 0, padding), {16.5});
-    CHECK_ROWS(rows_of(t.dq, 0, padding), {0});
+    CHECK_ROWS(rows_of(t.dq, 0, padding), {64 * (32 - 16.5) / seq});  // P (dP - δ), at dim 64
     CHECK_ROWS(t.dv, dv);
   });
 }

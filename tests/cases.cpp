@@ -264,7 +264,7 @@ bool Trial::run(Backend backend) {
 }
 
 flash::Check expect_right(const AttentionWorkload& w) {
-  const flash::Check check = cli::check_outputs(w.p, w.g, check_effort);
+  const flash::Check check = cli::check_outputs(w.p, w.g, {check_effort});
   CHECK_MESSAGE(check.passed(), check.failure());
   return check;
 }

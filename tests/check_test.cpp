@@ -7,16 +7,16 @@
 #include <map>
 
 #include "support/check/reference.h"
-#include "support/common/text.h"
 #include "support/common/numbers.h"
+#include "support/common/text.h"
 #include "tests/cases.h"
 
 namespace flash::test {
 namespace {
 
-using flash::Check;
 using cli::check_outputs;
 using doctest::Contains;
+using flash::Check;
 
 constexpr std::array<const char*, 5> names = {"O", "LSE", "dQ", "dK", "dV"};
 enum Which : uint8_t { O, LSE, dQ, dK, dV };
@@ -50,11 +50,12 @@ std::string failed(const Check& check) {
   return text;
 }
 std::string failed(const auto& workload, double effort = flash::default_effort) {
-  return failed(check_outputs(workload.p, workload.g, effort));
+  return failed(check_outputs(workload.p, workload.g, {effort}));
 }
 doctest::String failure(const auto& workload, double effort = flash::default_effort) {
-  return check_outputs(workload.p, workload.g, effort).failure().c_str();
+  return check_outputs(workload.p, workload.g, {effort}).failure().c_str();
 }
+doctest::String failure(const Check& check) { return check.failure().c_str(); }
 doctest::String notes(const Check& check) { return flash::join(check.notes).c_str(); }
 
 // Judges one result, with no other in sight.
@@ -188,11 +189,10 @@ TEST_CASE("check: the last keys of a long causal head must have their gradients"
   solve(trial);
   fill(rows_of(trial.tensors().dk, 6144, 8192), 0);
   fill(rows_of(trial.tensors().dv, 6144, 8192), 0);
-  const Check check = check_outputs(trial.p, trial.g, 1e5);
+  const Check check = check_outputs(trial.p, trial.g, {1e5});
   CHECK(failed(check) == "dKdV");
   CHECK(check.outputs[dK].row >= 6144);
-  CHECK(doctest::String(check.failure().c_str()) ==
-        Contains("all zero. The worst, at batch 0, head 0, key "));
+  CHECK(failure(check) == Contains("all zero. The worst, at batch 0, head 0, key "));
 }
 
 TEST_CASE("check: the later half of a long causal head may not be 10% too large") {
@@ -238,13 +238,61 @@ TEST_CASE("check: a row wholly biased by the lowest float leaves the others thei
   set_bias(trial, 40, [](int i, int) { return i == 3 ? -FLT_MAX : 0; });
   solve(trial);
   const Tensors t = trial.tensors();
-  const Check check = check_outputs(trial.p, trial.g);
-  CHECK(check.failure() == "");
-  CHECK(notes(check) == Contains("1 of the 40 rows compared have |LSE| >= 2^24"));
+  CHECK(failure(trial) == "");
   set(t.lse, 0, 0, 20, 0, t.lse.get(0, 0, 20, 0) + 1e-3F);
-  set(t.dq, 0, 0, 3, 0, 1e-3F);
+  multiply(rows_of(t.dq, 3, 4), 1.1);
   multiply(rows_of(t.dv, 7, 8), 1.05);
   CHECK(failed(trial) == "LSEdQdV");
+}
+
+// The bias absorbs the scores, so the right results are those of scores that are all 0.
+TEST_CASE("check: rows with a huge bias must have their gradients") {
+  for (const float huge : {-1e9F, -FLT_MAX}) {
+    Trial trial({.seq = 1, .seq_k = 2, .dim = 1});
+    const Tensors t = trial.tensors();
+    set_bias(trial, 1, [&](int, int) { return huge; });
+    change(t.k, [](float, int, int j, int) { return j; });
+    change(t.v, [](float, int, int j, int) { return 4 * j; });
+    change(t.dk, [](float, int, int j, int) { return j == 0 ? -3 : 3; });
+    fill(t.q, 3);
+    fill(t.d_o, 1);
+    fill(t.o, 2);
+    fill(t.lse, huge);
+    fill(t.dq, 1);
+    fill(t.dv, 0.5);
+    CHECK(failure(trial) == "");
+    for (const Tensor& gradient : {t.dq, t.dk, t.dv}) fill(gradient, 0);
+    CHECK(failed(trial) == "dQdKdV");
+    fill(t.o, 3.8F);  // as if the scores counted
+    CHECK(failed(trial) == "OdQdKdV");
+  }
+}
+
+TEST_CASE("check: a result, or one head of it, may not be 2% too large or too small") {
+  Trial trial({.heads = 3, .seq = 128, .causal = true});
+  solve(trial);
+  for (const Which which : {O, dQ, dK, dV}) {
+    const Tensor result = copy_of(trial, outputs_of(trial)[which]);
+    change(result, [](float x, int head, int, int) { return head == 1 ? 0.982 * x : x; });
+    CHECK(failure(check_alone(trial, which, result)) == Contains("too small over batch 0, head 1"));
+    change(result, [](float x, int head, int, int) { return (head == 1 ? 1.04 : 1.02) * x; });
+    CHECK(failed(check_alone(trial, which, result)) == names[which]);
+  }
+}
+
+TEST_CASE("check: only a loose precision passes scores that were rounded to 16 bits") {
+  Trial trial({.seq = 64, .deviation = 4});
+  const reference::Group group = {trial.p, trial.g, 0, 0};
+  set_bias(trial, 64, [&](int i, int j) {
+    const double S = group.score(i, j, {}).S;
+    return to_float(round_to<bf16>(float(S))) - S;
+  });
+  solve(trial);
+  trial.p.bias = {};
+  CHECK(failed(trial).starts_with("OLSE"));
+  CHECK(check_outputs(trial.p, trial.g, {.loose = true}).failure() == "");
+  fill(rows_of(trial.tensors().o, 7, 8), 0);
+  CHECK(failed(check_outputs(trial.p, trial.g, {.loose = true})) == "O");
 }
 
 TEST_CASE("check: no result's verdict depends on another result") {
@@ -334,43 +382,92 @@ TEST_CASE("check: it says when a pass shows little") {
 
 // ---- Sampling ----
 
-TEST_CASE("check: a sample meets every tile of a chosen head, and a NaN or zeros in any head") {
-  constexpr double effort = 1e3;
+TEST_CASE("check: with no limit on its effort, it finds any one row or key that is negated") {
+  Trial trial({.batch = 2, .heads = 4, .kv_heads = 2, .seq = 24, .dim = 16, .causal = true});
+  solve(trial);
+  Dice dice(0);
+  for (int n = 0; n < 40; n++) {
+    const auto which = Which(n % names.size());
+    const Tensor result = copy_of(trial, outputs_of(trial)[which]);
+    const int head = dice.between(0, int(result.shape[1]) - 1), row = dice.between(1, 23);
+    change(result, [&](float x, int h, int i, int) { return h == head && i == row ? -x : x; });
+    const Check check = check_alone(trial, which, result, INFINITY);
+    CHECK_FALSE(check.sampled());
+    CHECK_FALSE(check.passed());
+    CHECK((check.outputs[0].head == head && check.outputs[0].row == row));
+  }
+}
+
+// Checks with one result of one batch changed, and then puts it back.
+Check check_changed(Trial& trial, Which which, int batch, double effort, auto value) {
+  const Tensor result = outputs_of(trial)[which], old = copy_of(trial, result);
+  for_each_element(result, [&](int b, int h, int i, int c) {
+    if (b == batch) set(result, b, h, i, c, value(old.get(b, h, i, c), i, c));
+  });
+  const Check check = check_outputs(trial.p, trial.g, {effort});
+  for_each_element(result, [&](auto... at) { set(result, at..., old.get(at...)); });
+  return check;
+}
+
+TEST_CASE("check: a sample meets every tile, and any NaN or row of zeros, in every head") {
+  constexpr double effort = 2300;  // one row and key of each 15
   Trial trial({.batch = 4, .seq = 112, .dim = 16, .dtype = Dtype::fp16});
   solve(trial);
-  const Check check = check_outputs(trial.p, trial.g, effort);
+  const Check check = check_outputs(trial.p, trial.g, {effort});
   CHECK(check.passed());
-  CHECK(check.keys <= 14);
-  CHECK(notes(check) == Contains("In 1 of 4 kv heads, the sample has some of every 16 rows"));
+  CHECK(check.sampled());
+  CHECK(check.keys <= 4 * 9);
   for (const Which which : {O, LSE, dQ, dK, dV}) {
     INFO(std::string(names[which]));
-    for (int first = 0; first < 112; first += 16) {
-      const Tensor result = copy_of(trial, outputs_of(trial)[which]);
-      for (int n = 0; n < 16 * result.shape[3]; n++) {
-        set(result, 3, 0, first + n % 16, n / 16, 1.1F * result.get(3, 0, first + n % 16, n / 16));
-      }
-      CHECK_FALSE(check_alone(trial, which, result, effort).passed());
+    for (int tile = 0; tile < 7; tile++) {
+      const auto larger = [&](float x, int i, int) { return i / 16 == tile ? 1.1F * x : x; };
+      CHECK_FALSE(check_changed(trial, which, tile % 4, effort, larger).outputs[which].passed());
     }
-    for (const float planted : {NAN, INFINITY, 0.F}) {
-      const Tensor result = copy_of(trial, outputs_of(trial)[which]);
-      for (int c = 0; c < (planted == 0 ? result.shape[3] : 1); c++)
-        set(result, 1, 0, 37, c, planted);
-      CHECK(check_alone(trial, which, result, effort).outputs[0].row == 37);
+    for (const float odd : {NAN, INFINITY, 0.F}) {
+      const auto put = [&](float x, int i, int c) { return i == 37 && (!c || !odd) ? odd : x; };
+      CHECK(check_changed(trial, which, 1, effort, put).outputs[which].row == 37);
     }
   }
 }
 
-TEST_CASE("check: a head too long for all of its keys says so, and still meets a NaN") {
-  constexpr double effort = 1e3;
-  Trial trial({.seq = 1000, .dim = 8, .causal = true});
+TEST_CASE("check: the thinnest sample still meets any 128 keys of any head, and a NaN") {
+  for (const bool causal : {false, true}) {
+    Trial trial({.batch = 3, .seq = 700, .dim = 8, .causal = causal});
+    solve(trial);
+    const Check check = check_outputs(trial.p, trial.g, {.effort = 1});
+    CHECK(check.passed());
+    CHECK(check.rows + check.keys < 40);
+    for (int first = 0; first < 600; first += 50) {
+      const auto negated = [&](float x, int j, int) {
+        return j >= first && j < first + 128 ? -x : x;
+      };
+      CHECK(failed(check_changed(trial, dK, first % 3, 1, negated)) == "dK");
+      CHECK(failed(check_changed(trial, dV, first % 3, 1, negated)) == "dV");
+    }
+    const auto negated = [](float x, int, int) { return -x; };
+    CHECK(failed(check_changed(trial, dQ, 1, 1, negated)) == "dQ");
+    CHECK(notes(check_changed(trial, O, 1, 1, negated)) == Contains("mend those first"));
+    set(trial.tensors().dk, 0, 0, 5, 0, NAN);
+    CHECK(failed(trial, 1) == "dK");
+  }
+}
+
+TEST_CASE("check: its effort counts only visible scores, and its progress ends at 1") {
+  Trial trial({.seq = 16'000, .dim = 8});
+  std::vector<int32_t> starts, ranges;
+  for (int i = 0; i <= 16'000; i += 16) starts.push_back(i);
+  for (int j = 0; j < 16'000; j++) ranges.insert(ranges.end(), {j / 16 * 16 + 16, j / 16 * 16});
+  SUBCASE("packed") { set_sequences(trial, starts, starts); }
+  SUBCASE("by ranges") { set_ranges(trial, ranges); }
   solve(trial);
-  const Check check = check_outputs(trial.p, trial.g, effort);
+  std::vector<double> shares;
+  const auto note = [&](double share) { shares.push_back(share); };
+  const Check check = check_outputs(trial.p, trial.g, {.effort = 1e6, .progress = note});
   CHECK(check.passed());
-  CHECK(check.rows < 400);
-  CHECK(check.keys > 1);
-  CHECK(notes(check) == Contains("keys were not compared"));
-  set(trial.tensors().dk, 0, 0, 5, 0, NAN);
-  CHECK(failed(trial, effort) == "dK");
+  CHECK_FALSE(check.sampled());
+  CHECK(std::ranges::is_sorted(shares));
+  CHECK(shares.at(shares.size() / 2) == doctest::Approx(0.5).epsilon(0.01));
+  CHECK(shares.back() == doctest::Approx(1));
 }
 
 // ---- Softmax ----
@@ -500,7 +597,10 @@ std::map<std::string, double> expect_random_problems_pass(Backend backend, int f
       d_lse.fill_normal(dice.bits());
       trial.g.d_lse = static_cast<const float*>(d_lse.view.data);
     }
-    if (trial.run(backend)) expect_pass(check_outputs(trial.p, trial.g));
+    if (trial.run(backend)) {
+      expect_pass(check_outputs(trial.p, trial.g));
+      CHECK(failure(trial, c.seq * c.seq_k / 8.0) == "");  // a sample has limits of its own
+    }
     if (backend == Backend::hopper) continue;
 
     const Softmax p = {.seq = 2, .seq_k = c.seq_k, .dtype = c.dtype, .scale = trial.p.scale};

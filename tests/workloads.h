@@ -42,13 +42,13 @@ inline SoftmaxTensors tensors_of(Softmax p, SoftmaxGradients g) {
 }
 
 // Judges the outputs that `p` and `g` point to.
-Check check_outputs(auto p, auto g, double effort = default_effort) {
+Check check_outputs(auto p, auto g, const CheckOptions& options = {}) {
   if (!has_backward(g)) g = {};
   std::vector<Candidate> outputs;
   for (const Slot& slot : slots_of(p, g)) {
     if (slot.is_output()) outputs.push_back({slot.tensor.input(), slot.tensor.dtype});
   }
-  return check_outputs(p, g, outputs, {effort});
+  return check_outputs(p, g, outputs, options);
 }
 
 // The rows of `patterns`. patterns_test.cpp checks that each name means what it says.

@@ -19,7 +19,7 @@ struct Candidate {
 };
 
 // One result's verdict. It describes the worst row (for dK and dV, key): the one whose error is
-// largest beside its own limit.
+// largest beside its own limit. If rows fail only together, it gives their relative error.
 struct Comparison {
   std::string name;             // O, LSE, dQ, dK, dV; or y, dx
   double error = 0, limit = 0;  // a NaN or an infinity on one side only is an infinite error
@@ -44,13 +44,15 @@ struct Check {
 };
 
 struct CheckOptions {
-  // A problem is sampled if it has more than about this many visible scores at d = 64.
+  // A problem is sampled if it has more than about this many visible scores at d = 64. A sample
+  // of dK or dV is quick only if O and LSE are given too.
   double effort = INFINITY;
-  bool loose = false;  // a 16-bit kernel may also round S, dP and its sums to the dtype
+  bool loose = false;  // attention may round S, dP and its sums to 16 bits
+  double softcap = 0;  // if set, attention's scores are softcap · tanh(scale Q Kᵀ / softcap)
   // Is told the share of the work that is done, from 0 to 1, often and by one thread at a time.
   std::function<void(double)> progress;
 };
-inline constexpr double default_effort = 1e7;  // for a quick check: about a second
+inline constexpr double default_effort = 2e7;  // for a quick check: a few seconds of one core
 
 // These read only the inputs in `p` and `g`. The candidates are O, LSE (with one column), dQ, dK
 // and dV; or y and dx. A gradient can be judged only if dO (or dy) is given.

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "flash.h"
+#include "support/check/reach.h"
 
 namespace flash::reference {
 
@@ -31,9 +31,7 @@ struct RowStats {
   double delta = 0;                     // Σⱼ Pⱼ dPⱼ - dLSE
 
   double lse() const { return max + log_sum; }
-  // From 2²⁴ on, floats are 2 or more apart, so a backward pass cannot recover P from an fp32 LSE.
-  // Such a row is defined to have no gradient, like one that sees no key.
-  bool has_gradient() const { return !(std::fabs(lse()) >= 0x1p24); }
+  bool sees_nothing() const { return max == -INFINITY; }
 };
 
 struct Row {
@@ -51,17 +49,24 @@ struct Key {
 struct Group {
   const Attention& p;
   const Gradients& g;
-  int batch, kv_head, heads = p.heads / p.kv_heads;
+  int batch, kv_head;
+  double softcap = 0;
+  int heads = p.heads / p.kv_heads;
+  Reach reach = {p, batch, kv_head};
   Matrix Q = read(p.q, heads, p.seq), dO = read(g.d_o, heads, p.seq);
   Matrix K = read(p.k, 1, p.seq_k), V = read(p.v, 1, p.seq_k);
 
   Row attend(int64_t i) const;
-  // `rows` must hold the stats that `attend` gave for every row that sees key j.
+  // `rows` must hold the stats of every row that sees key j.
   Key key_gradients(int j, std::span<const RowStats> rows) const;
 
   Score score(int64_t i, int j, Position row) const;
+  double capped(double x) const;
+  double slope(const Score& x) const;
   bool sees(Position row, int j) const;
+  std::vector<int64_t> rows_that_see(int j) const;
   double bias(Position row, int j) const;
+  double dLSE(int64_t i) const;
   Matrix read(Input view, int its_heads, int length) const;
   Position position(int64_t i) const {
     return {batch, kv_head * heads + int(i / p.seq), int(i % p.seq)};
