@@ -281,11 +281,11 @@ TEST_CASE("check: a result, or one head of it, may not be 2% too large or too sm
 }
 
 TEST_CASE("check: only a loose precision passes scores that were rounded to 16 bits") {
-  Trial trial({.seq = 64, .deviation = 4});
+  Trial trial({.seq = 64, .dtype = Dtype::fp16, .deviation = 4});
   const reference::Group group = {trial.p, trial.g, 0, 0};
   set_bias(trial, 64, [&](int i, int j) {
     const double S = group.score(i, j, {}).S;
-    return to_float(round_to<bf16>(float(S))) - S;
+    return to_float(round_to<fp16>(float(S))) - S;
   });
   solve(trial);
   trial.p.bias = {};
