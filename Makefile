@@ -40,7 +40,7 @@ endif
 
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
 kernels := $(sort $(wildcard support/gpu/*.cu)) softmax.cu
-emulator := $(filter-out %/monitor.cpp,$(wildcard support/emulator/*.cpp))
+emulator := $(filter-out %/monitor.cpp %/rewrite.cpp,$(wildcard support/emulator/*.cpp))
 fuzzers := $(wildcard tests/fuzz*.cpp)
 library := $(call objects,$(kernels:%=emulated/%) \
              cpu.cpp $(wildcard support/common/*.cpp support/cpu/*.cpp) $(emulator))

@@ -11,7 +11,7 @@
 #include <mutex>
 #include <set>
 
-#include "support/gpu/gpu.cuh"
+#include "support/emulator/monitor.h"
 #include "tests/cases.h"
 
 namespace flash::test {
@@ -190,7 +190,7 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
     reached.emplace(site.file, site.line);
     return false;
   };
-  CHECK(failure() == "");
+  if (const emulated::Monitor monitor; true) CHECK(failure() == "");
   CHECK(reached.size() >= at_least);
 
   leave_out = [](emulated::Site site) {
@@ -198,6 +198,7 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
   };
   for (const SourceLine& line : reached) {
     left_out = line;
+    const emulated::Monitor monitor;  // some barriers are needed only by CUDA's memory model
     CHECK_MESSAGE(failure() != "", "passes without ", line.first, ":", line.second);
   }
   leave_out = usual;

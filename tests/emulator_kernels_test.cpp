@@ -3,7 +3,7 @@
 // barriers.
 #include <cfloat>
 
-#include "support/gpu/gpu.cuh"
+#include "support/emulator/machine.h"
 #include "tests/cases.h"
 
 namespace flash::emulated {

@@ -1,5 +1,6 @@
 // What the library refuses: with a message that names the cause, and without writing anything.
-#include "support/gpu/gpu.cuh"
+#include "support/common/backend.h"
+#include "support/emulator/machine.h"
 #include "tests/cases.h"
 
 namespace flash::test {

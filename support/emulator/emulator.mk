@@ -1,13 +1,42 @@
-# Compiles CUDA files for the emulator.
-$(BUILD)/emulated/%.cu.o: %.cu $(BUILD)/cxx.settings
+# Compiles CUDA files for the emulator, with $(emulate) SOURCE OBJECT FLAGS.
+rewriter := $(BUILD)/rewrite
+emulate = sh support/emulator/compile.sh $(rewriter) '$(CXX)'
+emulated_flags = $(filter-out -MMD -MP,$(flags)) $(CXXFLAGS)
+
+$(rewriter): support/emulator/rewrite.cpp $(clean_first)
+	@mkdir -p $(@D)
+	$(call say,c++,$<)
+	$(CXX) $(language) -O1 $< -o $@
+
+$(BUILD)/emulated/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter)
 	@mkdir -p $(@D)
 	$(call say,emulated,$<)
-	$(CXX) $(flags) $(CXXFLAGS) -iquote $(BUILD) -x c++ -c $< -o $@
+	$(emulate) $< $@ $(emulated_flags) $(own_flags)
 
-# simple_backend.cu includes simple.cu, whose launches must be rewritten for the emulator. Its
-# shared tiles go on the heap, or every thread of every program would be given room for them.
-$(BUILD)/emulated/support/gpu/simple_backend.cu.o: $(BUILD)/emulated/simple.inc
-$(BUILD)/emulated/simple.inc: simple.cu support/emulator/launches.sed $(clean_first)
+# For a file that is written against the CUDA Toolkit, textbook.h stands in for these headers.
+stand_ins := $(patsubst %,$(BUILD)/cuda/%.h,cuda cudaTypedefs cuda_runtime cuda_runtime_api \
+               cuda_fp16 cuda_bf16 device_launch_parameters math_constants)
+textbook = -I$(BUILD)/cuda -include support/emulator/textbook.h
+$(stand_ins): $(clean_first)
 	@mkdir -p $(@D)
-	{ echo '#line 1 "$<"' && sed -E -f support/emulator/launches.sed $<; } | sed -E \
-	  's/__shared__ ([[:alnum:]_]+) (([[:alnum:]_]+)[[:alnum:]_, ]*);/struct \3_ { \1 \2; }; auto\& [\2] = on_heap<\3_>();/' > $@
+	touch $@
+
+# The monitor watches plain accesses through ThreadSanitizer's hooks. The compiler must leave each
+# access as it is written, or a float4 would reach the hooks as four floats. A fiber has 64 KB.
+monitor := $(call objects,support/emulator/monitor.cpp)
+libraries += -ldl
+watched_flags = $(language) $(textbook) -DFLASH_WATCHED -O1 -g1 -fPIE -fsanitize=thread \
+  -fno-strict-aliasing -fno-threadsafe-statics -Wno-narrowing $(if $(is_clang),,$(gcc_watched_flags))
+gcc_watched_flags := -fno-tree-sra -fno-tree-fre -fno-tree-dominator-opts -finline-functions \
+  -Werror=frame-larger-than=49152 --param tsan-instrument-func-entry-exit=0
+is_clang = $(findstring clang,$(shell $(CXX) --version))
+
+$(BUILD)/watched/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter) $(stand_ins)
+	@mkdir -p $(@D)
+	$(call say,emulated,$<)
+	$(emulate) $< $@ $(watched_flags) $(own_flags)
+
+# The emulator's own tests hold kernels.
+$(BUILD)/flash-tests: $(BUILD)/emulated/tests/emulator_test.cu.o $(monitor)
+$(BUILD)/emulated/tests/%.cu.o: own_flags = -O1 -isystem $(BUILD)/include
+$(BUILD)/emulated/tests/emulator_test.cu.o: | $(BUILD)/include

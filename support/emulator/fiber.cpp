@@ -1,7 +1,7 @@
 // Switching stacks on x86-64 and 64-bit Arm. POSIX's swapcontext does the same, plus a slow system
 // call. The compiler saves most registers around any call, and the rest because the assembly is
 // declared to overwrite them. That leaves only the three pointers of a Fiber to swap.
-#include "support/emulator/machine.h"
+#include "support/emulator/sm.h"
 
 namespace flash::emulated {
 

@@ -1,11 +1,11 @@
-// The emulated GPU, on which cuda.h and ptx.h are built.
+// The emulated GPU, as the code that launches kernels and the kernels themselves see it.
 //
 // Each thread of a block is a fiber. The lanes of a warp take turns, and meet at every warp-wide
 // instruction. The schedule is the least forgiving that CUDA allows, so that races show:
-//   - a warp runs all the way to the next barrier before another starts, first to last in even
-//     blocks and last to first in odd ones;
+//   - a warp runs until it has to wait before another starts, first to last in even blocks and
+//     last to first in odd ones;
 //   - dynamic shared memory starts as NaN;
-//   - an async copy turns its destination to NaN at once, and lands only when it is waited for.
+//   - a cp.async turns its destination to NaN at once, and lands only when it is waited for.
 #pragma once
 #include <functional>
 #include <span>
@@ -18,6 +18,7 @@ namespace flash::emulated {
 inline constexpr int lanes_per_warp = 32;
 inline constexpr unsigned whole_warp = 0xffffffff;
 inline constexpr uint8_t nan_byte = 0xff;  // all ones is a NaN in all three dtypes
+inline constexpr size_t most_shared_bytes = size_t{227} << 10;  // an H100's
 
 struct dim3 {
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -28,79 +29,83 @@ inline thread_local constinit int thread_in_block = 0;  // x counts fastest, the
 
 // A place in the source. As a default argument, `Site site = {}` is the place of the call.
 struct Site {
-  Site(const char* file = __builtin_FILE(), int line = __builtin_LINE()) : file(file), line(line) {}
+  constexpr Site(const char* file = __builtin_FILE(), int line = __builtin_LINE())
+      : file(file), line(line) {}
   bool operator==(const Site&) const = default;
   const char* file;
   int line;
 };
 
-enum class Access { global_read, global_write, shared, shared_write, atomic };
+// ---- Launching
 
 // What stands between <<< and >>>.
 struct LaunchShape {
   dim3 blocks, threads;
   size_t shared_bytes = 0;
+  bool has_opted_in = false;  // to more than 48 KB, whatever cudaFuncSetAttribute was told
 };
 
-// Follows a launch step by step, and takes over the checking and counting of its accesses. The
-// blocks then run one after another. `make judge` uses one to find races and overruns.
-struct Observer {
-  enum Event { block_starts, barrier, warp_meets, mma };
-  virtual ~Observer() = default;
-  virtual void on_launch(const LaunchShape& shape) = 0;
-  virtual void on_event(Event event) = 0;
-  virtual void on_access(Access access, const void* address, size_t bytes, Site site) = 0;
-  virtual void on_shared_request(Site site, int bank_conflicts) = 0;
-  virtual void on_end(const std::string& error) = 0;  // which is empty if all went well
-  char* shared_memory = nullptr;  // used in place of the machine's own dynamic shared memory
+// Instructions are counted once for a warp, and barriers once for a block.
+struct Counts : Traffic {
+  int64_t global_accesses = 0, sectors = 0;  // global memory moves in sectors of 32 bytes
+  int64_t barriers = 0, shuffles = 0, mma = 0;
+  int64_t overlapped_mma = 0;  // those that ran while a cp.async or a TMA load was in flight
+  std::vector<std::pair<const void*, int64_t>> conflicts_at;  // bank conflicts, by instruction
 };
 
-// What an experiment may change about the launches that its own CPU thread makes.
+// What an experiment may change about the launches that its own CPU thread makes. With an observer
+// or with counts, blocks run one after another.
 struct Settings {
-  size_t shared_memory_limit = size_t{227} << 10;  // an H100's
+  size_t shared_memory_limit = most_shared_bytes;
   bool (*leave_out)(Site) = nullptr;  // asked at each barrier and wait, from many CPU threads
   // A GPU does not wait for a thread that has returned. Our own kernels never rely on that.
   bool may_return_early = false;
-  Observer* observer = nullptr;
+  struct Observer* observer = nullptr;
+  Counts* counts = nullptr;
 };
 inline thread_local constinit Settings settings;
 
 // Runs `kernel` once for each thread of the grid, and adds to `traffic` if it is given.
 Status run_grid(const LaunchShape& shape, Traffic* traffic, const std::function<void()>& kernel);
 
-// Waits for the lanes in `mask`. One of them gets the operands of all 32 (null for a lane that
-// takes no part), and must do the instruction for all. The others get none, once that is done.
-std::span<void*> meet_warp(void* operands, Site site, unsigned mask);
+// ---- Within a kernel
+
+struct Fault {
+  std::string what, cause;
+  bool unsupported = false;  // the kernel may be right, but the emulator lacks something
+};
+// Ends the launch, as an error on a GPU would. Outside a kernel it tells the observer, and returns.
+void fault(std::string what, std::string cause = "", bool unsupported = false);
+
+// A warp-wide instruction. The lanes in `mask` must all come to one of the same `kind`.
+struct Meeting {
+  const void* kind;
+  unsigned mask;
+  Site site;
+  const void* code = nullptr;  // an address in the kernel's machine code, if it is known
+};
+unsigned gather(void* operands, const Meeting& meeting, void** lanes);
+void dismiss(unsigned lanes);
+
+// Waits for the other lanes. The last to come calls `work` with the operands of all 32 (null for a
+// lane that takes no part), and does the instruction for all. This orders no memory accesses.
 template <class Operands>
-std::span<Operands*> meet(Operands& mine, Site site, unsigned mask) {
-  const std::span<void*> lanes = meet_warp(&mine, site, mask);
-  return {reinterpret_cast<Operands**>(lanes.data()), lanes.size()};
+void meet(Operands& mine, const Meeting& meeting, auto work) {
+  void* lanes[lanes_per_warp];
+  const unsigned met = gather(&mine, meeting, lanes);
+  if (met == 0) return;
+  work(std::span<Operands*>(reinterpret_cast<Operands**>(lanes), lanes_per_warp));
+  dismiss(met);
 }
 
-void meet_block(Site site);
 bool is_left_out(Site site);
-void fault(const char* cause);  // ends the launch, as an error on a GPU would
-
+bool has_copies_in_flight();  // a cp.async of this thread, or a TMA load that nobody has waited for
+void count_mma();
 char* shared_bytes();  // the block's dynamic shared memory
 
-// Checks an access as the hardware would, and counts it.
-void record(Access access, const void* address, size_t bytes, Site site);
-// Keeps an access to shared memory until its warp's bank conflicts can be counted.
-void record_banks(size_t offset, size_t bytes, Site site);
-
-struct AsyncCopy {
-  void* shared;
-  const void* global;  // or null, for zeros
-  int commits = 0;     // since it started
-};
-std::vector<AsyncCopy>& copies_in_flight();  // the calling thread's
-
-// A fiber is a function with its own stack, which runs until it hands the processor to another.
-struct Fiber {
-  void (*resume)();
-  void **stack, **frame;
-};
-Fiber make_fiber(void (*entry)(), char* end_of_stack);  // `entry` must never return
-extern void (*const volatile switch_fiber)(Fiber* from, const Fiber* to);
+// Checks the calling thread's access as the hardware would, and counts it. It is taken to be made
+// by the code at `return_address`, or else by the caller.
+enum class Access : uint8_t { global_read, global_write, shared, shared_write, atomic };
+void record(Access access, const void* address, size_t bytes, const void* return_address = nullptr);
 
 }  // namespace flash::emulated

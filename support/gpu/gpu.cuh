@@ -39,27 +39,37 @@ struct Grid {
 
 // Both builds of a kernel are linked into one program, so each has its own namespace.
 #ifdef __CUDACC__
+#include <cuda_runtime.h>
 #define TARGET gpu
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-#include "support/gpu/ptx.cuh"
+namespace flash::gpu {
+inline constexpr bool on_gpu = true;
+struct Site {};  // the emulator's tests can leave out the wait at one place in the source
+DEVICE bool is_left_out(Site /*site*/) { return false; }
+}  // namespace flash::gpu
 #else
+#include "support/emulator/cuda.h"
 #define TARGET emulated
 #define DEVICE inline
 #define UNROLL
 #define ROLLED
-#include "support/emulator/cuda.h"
-#include "support/emulator/ptx.h"
+namespace flash::emulated {
+inline constexpr bool on_gpu = false;
+}
 #endif
+
+// In a watched file, the emulator's monitor sees plain accesses by itself.
+#if defined(__CUDACC__) || defined(FLASH_WATCHED)
+#define COUNT(access, address)
+#else
+#define COUNT(access, address) record(Access::access, address, sizeof *(address))
+#endif
+
+#include "support/gpu/ptx.cuh"
 
 namespace flash::TARGET {
-
-#ifdef __CUDACC__
-inline constexpr bool on_gpu = true;
-#else
-inline constexpr bool on_gpu = false;
-#endif
 
 DEVICE int lane() { return int(threadIdx.x % warp_size); }
 DEVICE int warp() { return int(threadIdx.x / warp_size); }

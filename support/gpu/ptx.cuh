@@ -1,14 +1,11 @@
 // The GPU itself, in thin wrappers: each PTX instruction that the kernels use, and the launch.
-// Included through gpu.cuh.
-// support/emulator/ptx.h has a twin of each in plain C++, which says exactly what it does.
+// Included through gpu.cuh. The emulator runs these same instructions.
 #pragma once
-#include <cuda_runtime.h>
-
 #include <climits>
 
 #include "support/gpu/gpu.cuh"
 
-namespace flash::gpu {
+namespace flash::TARGET {
 
 // 2^x to about 22 bits, in one instruction. Results below 2^-126 become 0.
 DEVICE float fast_exp2(float x) {
@@ -42,18 +39,22 @@ DEVICE int opaque(int x) {
 // Plain loads and stores. They have names so that the emulator can count them.
 template <class T>
 DEVICE T load_global(const T* from) {
+  COUNT(global_read, from);
   return *from;
 }
 template <class T>
 DEVICE T load_shared(const T* from) {
+  COUNT(shared, from);
   return *from;
 }
 template <class T>
 DEVICE void store_global(T* to, std::type_identity_t<T> value) {
+  COUNT(global_write, to);
   *to = value;
 }
 template <class T>
 DEVICE void store_shared(T* to, std::type_identity_t<T> value) {
+  COUNT(shared_write, to);
   *to = value;
 }
 
@@ -83,15 +84,16 @@ DEVICE void commit_copies() {
 }
 
 template <int InFlight = 0>
-DEVICE void wait_for_copies() {
+DEVICE void wait_for_copies([[maybe_unused]] Site site = {}) {
 #if __CUDA_ARCH__ >= 800
+  if (is_left_out(site)) return;
   asm volatile("cp.async.wait_group %0;" ::"n"(InFlight) : "memory");
 #endif
 }
 
-DEVICE void wait_for_all_copies() {
+DEVICE void wait_for_all_copies(Site site = {}) {
   commit_copies();
-  wait_for_copies<0>();
+  wait_for_copies<0>(site);
 }
 
 // ldmatrix: four 8 × 8 matrices from shared memory, dealt out to the lanes as `mma` wants them.
@@ -120,6 +122,7 @@ inline constexpr bool mma_reads_tf32 = false;
 // lanes wait for each other, but CUDA's memory model, and so racecheck, count only a barrier.
 DEVICE void done_reading() { __syncwarp(); }
 
+#if __CUDA_ARCH__ < 800
 // What sm_75, whose tensor cores know only fp16, does for `mma`: each lane collects its two rows
 // of A and two columns of B from the lanes that hold them, and multiplies them out.
 template <class T>
@@ -140,6 +143,7 @@ __device__ __noinline__ float4 mma_by_definition(float4 sum, uint4 a, uint2 b) {
   }
   return {c[0], c[1], c[2], c[3]};
 }
+#endif
 
 #define MMA(shape, type)                                                     \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
@@ -176,13 +180,17 @@ DEVICE void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 
 // ---- Launching a kernel, with every error checked
 
+#ifdef CUDART_VERSION  // the Toolkit's runtime, or the emulator's textbook.h
 inline void check(cudaError_t error, Call& call) {
   if (error == cudaSuccess) return;
   cudaGetLastError();  // we report it, so the caller's next CUDA call should not
-  const char* fix = error == cudaErrorNoKernelImageForDevice ? ": run make on this machine" : "";
+  const char* fix = "";
+#ifdef __CUDACC__
+  if (error == cudaErrorNoKernelImageForDevice) fix = ": run make on this machine";
   if (error == cudaErrorUnsupportedPtxVersion) {
     fix = " The driver is older than nvcc: update it, or build for this card, as in make ARCH=86";
   }
+#endif
   call.fail(Status::device_error, std::string("CUDA failed: ") + cudaGetErrorString(error) + fix);
 }
 
@@ -193,7 +201,9 @@ inline int device_attribute(cudaDeviceAttr attribute, Call& call) {
   check(cudaDeviceGetAttribute(&value, attribute, device), call);
   return value;
 }
+#endif
 
+#ifdef __CUDACC__
 inline size_t shared_memory_limit(Call& call) {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, call);
 }
@@ -205,11 +215,9 @@ DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
-// Does nothing while the call is planning, or once it has failed.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, Call& call, const Arguments&... arguments) {
-  if (grid.blocks > INT_MAX) call.fail(Status::bad_input, "over 2^31 tiles: split the batch");
-  if (!call.running()) return;
+void start_grid(void (*kernel)(Parameters...), Grid grid, Call& call,
+                const Arguments&... arguments) {
   // A kernel has to ask for more than 48 KB. That setting is shared by all of the host's threads,
   // so each asks for all that there is, and none lowers it under another's launch.
   if (grid.shared_bytes > 48 << 10) {
@@ -222,5 +230,28 @@ void launch(void (*kernel)(Parameters...), Grid grid, Call& call, const Argument
                                      .stream = static_cast<cudaStream_t>(call.launch.stream)};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), call);
 }
+#else
+inline size_t shared_memory_limit(Call& /*call*/) { return settings.shared_memory_limit; }
 
-}  // namespace flash::gpu
+template <class Shared>
+Shared& shared_memory() {
+  return *reinterpret_cast<Shared*>(shared_bytes());
+}
+
+template <class... Parameters, class... Arguments>
+void start_grid(void (*kernel)(Parameters...), Grid grid, Call& call,
+                const Arguments&... arguments) {
+  const LaunchShape shape = {unsigned(grid.blocks), unsigned(grid.threads), grid.shared_bytes,
+                             true};
+  call.status = run_grid(shape, call.launch.traffic, [&] { kernel(arguments...); });
+}
+#endif
+
+// Does nothing while the call is planning, or once it has failed.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, Call& call, const Arguments&... arguments) {
+  if (grid.blocks > INT_MAX) call.fail(Status::bad_input, "over 2^31 tiles: split the batch");
+  if (call.running()) start_grid(kernel, grid, call, arguments...);
+}
+
+}  // namespace flash::TARGET

@@ -3,23 +3,17 @@
 // the GPU and for the emulator.
 #include <cassert>
 #include <cmath>
-#include <memory>
 
 #include "support/gpu/gpu.cuh"
 
 namespace flash::TARGET::simple {
 namespace {
 
-#ifdef __CUDACC__
 #include "simple.cu"  // NOLINT(bugprone-suspicious-include)
+
+#ifdef __CUDACC__
 void check_launches(Call& call) { check(cudaGetLastError(), call); }
 #else
-template <class SharedTiles>
-SharedTiles& on_heap() {  // one copy for each CPU thread, which runs one block at a time
-  thread_local const auto tiles = std::make_unique<SharedTiles>();
-  return *tiles;
-}
-#include "emulated/simple.inc"  // which the Makefile makes from simple.cu, with launches.sed
 void check_launches(Call& call) { call.status = std::exchange(launch_status, {}); }
 #endif
 

@@ -134,7 +134,7 @@ TEST_CASE("emulator: faults are reported") {
   CHECK(run(early_return, threads).status);
   CHECK(run(early_return, warp_size).reports("not all threads reach a barrier"));
   CHECK(run(early_return, 5).reports("not all lanes"));
-  CHECK(run(early_return, 5).reports("emulator_test.cpp"));
+  CHECK(run(early_return, 5).reports("emulator_test.cu"));
   CHECK(run(strided_store, 64).reports("outside shared memory"));
   CHECK(run(strided_wide_store, 1).reports("misaligned"));
   const auto multiply = [] {
