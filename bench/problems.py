@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import flash_ref
-from flash_ref._judge import judge, judge_softmax
+from flash_ref._check import check_attention, check_softmax
 
 from .cases import DENSE_BIAS, PADDED, Case
 
@@ -162,7 +162,7 @@ class Attention:
         if backward:
             dq, dk, dv = backward[0]()
             results |= {"dQ": some_rows(dq), "dK": some_heads(dk), "dV": some_heads(dv)}
-        return judge(
+        verdict = check_attention(
             results,
             some_rows(q),
             some_heads(k),
@@ -171,7 +171,8 @@ class Attention:
             bias=None if bias is None else some_rows(bias),
             hidden=~some_heads(self.visible_to(rows)),
             effort=CHECK_EFFORT,
-        ).failure
+        )
+        return str(verdict["failure"])
 
 
 class Softmax:
@@ -191,9 +192,8 @@ class Softmax:
         forward, backward = passes_of(function, self.inputs, self.d_out)
         tensors = forward(), *backward(), *self.inputs, self.d_out, self.hidden
         y, dx, x, dy, hidden = (tensor[-1:, -1:] for tensor in tensors)
-        return judge_softmax(
-            {"y": y, "dx": dx}, x, dy, scale=self.SCALE, hidden=hidden, effort=CHECK_EFFORT
-        ).failure
+        options: dict[str, Any] = {"scale": self.SCALE, "hidden": hidden, "effort": CHECK_EFFORT}
+        return str(check_softmax({"y": y, "dx": dx}, x, dy, **options)["failure"])
 
 
 def problem_of(case: Case) -> Attention | Softmax:

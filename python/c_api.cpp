@@ -1,171 +1,136 @@
-// flash.h for ctypes. A call is two records of 8-byte fields, which flash_ref/_library.py packs:
-// a layout, which serves every call of the same shape, and the addresses of this one call.
-#include <algorithm>
-#include <climits>
+// What flash_ref calls through ctypes: flash.h, the patterns, the check and the trials.
+#include <optional>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
-#include "flash.h"
+#include "python/record.h"
+#include "support/check/trials.h"
+#include "support/common/json.h"
+#include "support/common/patterns.h"
 
 namespace {
 
 using namespace flash;
+using namespace flash::python;
 
-struct Strides {
-  int64_t batch, head, row, column;
-
-  template <class T>
-  View<T> at(T* data) const {
-    return {data, batch, head, row, column};
-  }
-};
-
-struct Layout {
-  double scale;
-  int64_t on_gpu, backend, dtype, backward, causal, batch, heads, seq, seq_k;
-};
-
-struct AttentionLayout : Layout {
-  int64_t kv_heads, dim, range_columns, sequences, is_bias16, invert_hidden, deterministic;
-  Strides ranges, bias, hidden, q, k, v, o;
-  Strides d_o, dq, dk, dv;  // a forward pass's record ends before these
-};
-
-struct SoftmaxLayout : Layout {
-  Strides input, output, other;
-};
-
-// The stream on a GPU, and PyTorch's number of threads on the CPU.
-union Executor {
-  void* stream;
-  int64_t threads;
-};
-
-struct AttentionAddresses {
-  Executor executor;
-  void* workspace;
-  size_t workspace_bytes;
-  const void *q, *k, *v;
-  void* o;
-  float* lse;
-  const void* d_o;
-  void *dq, *dk, *dv;
-  const int32_t* ranges;
-  const void* bias;
-  const uint8_t* hidden;
-  const int32_t *cu_seqlens_q, *cu_seqlens_k;
-  const float* d_lse;
-};
-
-struct SoftmaxAddresses {
-  Executor executor;
-  const void* input;  // x, or dy
-  void* output;       // y, or dx
-  void* other;        // hidden, or y
-};
-
-thread_local std::string last_error;
+thread_local std::string last_text;  // an error or an answer, until this thread's next one
+thread_local std::optional<TrialData> last_trial;
 
 int64_t result(const Status& status) {
-  if (!status) last_error = status.message;
+  if (!status) last_text = status.message;
   return -status.code;
 }
 
-// A size too large for an int stays too large, so that the library refuses it.
-int narrow(int64_t size) { return int(std::min<int64_t>(size, INT_MAX)); }
-
-template <class Problem>
-Problem problem_of(const Layout& call) {
-  return {.batch = narrow(call.batch),
-          .heads = narrow(call.heads),
-          .seq = narrow(call.seq),
-          .seq_k = narrow(call.seq_k),
-          .dtype = Dtype(call.dtype),
-          .scale = float(call.scale),
-          .causal = call.causal != 0};
+const char* answer(const Json& json) {
+  last_text = json.text();
+  return last_text.c_str();
 }
 
-Launch launch_of(const Layout& call, Executor executor) {
-  if (call.on_gpu) return {true, Backend(call.backend), executor.stream};
+Launch launch_of(const Layout& layout, const Addresses& at) {
 #ifdef _OPENMP
   // OpenMP keeps a count for each calling thread, and a new thread starts with every core.
-  omp_set_num_threads(int(executor.threads));
+  if (!layout.on_gpu) omp_set_num_threads(int(at.threads));
 #endif
-  return {false, Backend(call.backend)};
+  return {layout.on_gpu != 0, Backend(layout.backend), layout.on_gpu ? at.stream : nullptr,
+          at.workspace, at.workspace_bytes};
 }
 
-Attention attention_of(const AttentionLayout& call, const AttentionAddresses& data) {
-  auto p = problem_of<Attention>(call);
-  p.kv_heads = narrow(call.kv_heads);
-  p.dim = narrow(call.dim);
-  p.q = call.q.at(data.q);
-  p.k = call.k.at(data.k);
-  p.v = call.v.at(data.v);
-  p.o = call.o.at(data.o);
-  p.lse = data.lse;
-  p.ranges = call.ranges.at(data.ranges);
-  p.range_columns = narrow(call.range_columns);
-  if (call.is_bias16) {
-    p.bias16 = call.bias.at(data.bias);
-  } else {
-    p.bias = call.bias.at(static_cast<const float*>(data.bias));
-  }
-  p.hidden = call.hidden.at(data.hidden);
-  p.invert_hidden = call.invert_hidden != 0;
-  p.cu_seqlens_q = data.cu_seqlens_q;
-  p.cu_seqlens_k = data.cu_seqlens_k;
-  p.sequences = narrow(call.sequences);
-  return p;
-}
-
-Gradients gradients_of(const AttentionLayout& call, const AttentionAddresses& data) {
-  return {.d_o = call.d_o.at(data.d_o),
-          .dq = call.dq.at(data.dq),
-          .dk = call.dk.at(data.dk),
-          .dv = call.dv.at(data.dv),
-          .deterministic = call.deterministic != 0,
-          .d_lse = data.d_lse};
+std::array<Candidate, 5> results_in(const Record& r) {
+  const auto at = [&](Slot slot) { return Candidate{r.view<const void>(slot), r.dtype(slot)}; };
+  return {at(o), at(lse), at(dq), at(dk), at(dv)};
 }
 
 }  // namespace
 
-// Each operation returns 0 once it has run, or minus its Status::Code. A positive result is the
-// size of the workspace that it lacks: nothing has run, and the caller tries again with that much.
 extern "C" {
 
 const char* flash_version() { return version; }
-const char* flash_last_error() { return last_error.c_str(); }
+const char* flash_last_error() { return last_text.c_str(); }
 
-int64_t flash_attention(const void* layout, const void* addresses) {
-  const auto& call = *static_cast<const AttentionLayout*>(layout);
-  const auto& data = *static_cast<const AttentionAddresses*>(addresses);
-  const Attention p = attention_of(call, data);
-  const Gradients g = call.backward ? gradients_of(call, data) : Gradients{};
-  Launch launch = launch_of(call, data.executor);
-  launch.workspace = data.workspace;
-  launch.workspace_bytes = data.workspace_bytes;
-  const Status status = call.backward ? backward(p, g, launch) : forward(p, launch);
+// A pass is the backward if the record has dO. It returns 0 once it has run, or minus its
+// Status::Code. A positive result is the size of the workspace that it lacks: nothing has run, and
+// the caller tries again with that much.
+int64_t flash_attention(const Layout& layout, const Addresses& at) {
+  const Record record = {layout, at};
+  const Attention p = record.attention();
+  const Gradients g = record.gradients();
+  const Launch launch = launch_of(layout, at);
+  const Status status = g.d_o.data ? backward(p, g, launch) : forward(p, launch);
   if (status) return 0;
-  const Plan plan = call.backward ? plan_backward(p, g, launch) : plan_forward(p, launch);
+  const Plan plan = g.d_o.data ? plan_backward(p, g, launch) : plan_forward(p, launch);
   const bool lacks_workspace = plan.status && plan.workspace_bytes > launch.workspace_bytes;
   return lacks_workspace ? int64_t(plan.workspace_bytes) : result(status);
 }
 
-int64_t flash_softmax(const void* layout, const void* addresses) {
-  const auto& call = *static_cast<const SoftmaxLayout*>(layout);
-  const auto& data = *static_cast<const SoftmaxAddresses*>(addresses);
-  const Launch launch = launch_of(call, data.executor);
-  const Input input = call.input.at(data.input);
-  const Output output = call.output.at(data.output);
-  auto p = problem_of<Softmax>(call);
-  if (call.backward) {
-    p.y = call.other.at(data.other);
-    return result(backward(p, {input, output}, launch));
+int64_t flash_softmax(const Layout& layout, const Addresses& at) {
+  const Record record = {layout, at};
+  const Softmax p = record.softmax();
+  const Gradients g = record.gradients();
+  const Launch launch = launch_of(layout, at);
+  return result(g.d_o.data ? backward(p, {g.d_o, g.dq}, launch) : forward(p, launch));
+}
+
+const char* flash_patterns() {
+  Json table;
+  for (const MaskPattern& pattern : patterns) {
+    Texts arguments;
+    if (pattern.sized_by & MaskPattern::window) arguments.emplace_back("window");
+    if (pattern.sized_by & MaskPattern::docs) arguments.emplace_back("docs");
+    if (pattern.ranges_of == rules::random_eviction) arguments.emplace_back("seed");
+    Json row = Json().add("causal", pattern.causal).add("columns", pattern.columns);
+    table.add(pattern.name, row.add("arguments", arguments));
   }
-  p.x = input;
-  p.y = output;
-  p.hidden = call.other.at(static_cast<const uint8_t*>(data.other));
-  return result(forward(p, launch));
+  return answer(table);
+}
+
+// The caller has checked the name and the sizes.
+void flash_pattern(const char* name, int seq, int seq_k, int window, const int* docs, int count,
+                   uint64_t seed, int32_t* out) {
+  write_ranges(pattern_named(name), {window, {docs, docs + count}, seed}, seq, seq_k, out);
+}
+
+// The record is of a softmax if it has no K.
+const char* flash_check(const Layout& layout, const Addresses& at, double effort) {
+  const Record record = {layout, at};
+  const Gradients g = record.gradients();
+  const auto results = results_in(record);
+  const Check check = at.tensors[k] ? check_outputs(record.attention(), g, results, {effort})
+                                    : check_outputs(record.softmax(), {g.d_o},
+                                                    std::array{results[0], results[2]}, {effort});
+  Json outputs;
+  for (const Comparison& c : check.outputs) {
+    outputs.add(c.name, Json().add("error", c.error).add("limit", c.limit).add("where", c.where));
+  }
+  Json json = Json().add("failure", check.failure()).add("outputs", outputs);
+  json.add("rows", std::vector{check.rows, check.all_rows});
+  return answer(json.add("keys", std::vector{check.keys, check.all_keys}));
+}
+
+// Makes a trial's inputs, and says where they are. The last trial has the size that is given.
+const char* flash_trial(int index, int dim, int dtype, int heads, int seq, int causal) {
+  const KernelTraits kernel = {dim, Dtype(dtype)};
+  const std::vector<Trial> trials = list_trials(kernel);
+  const bool is_last = index == std::ssize(trials);
+  Trial trial = is_last ? timed_trial(kernel, heads, seq, causal != 0) : trials.at(index);
+  const int batch = is_last ? 1 : std::min(trial.heads, 3);  // several heads bring several batches
+  Json json = Json().add("name", trial.name).add("is_last", is_last).add("causal", trial.causal);
+  json.add("shape", std::vector{batch, trial.heads, trial.seq, dim});
+  json.add("scale", formatted("%.17g", trial.scale()));
+  json.add("refills", (trial.tags & Trial::refills) != 0);
+  trial.heads *= batch;
+  const TrialData& data = last_trial.emplace(trial);
+  std::vector<intptr_t> inputs;
+  for (const auto* input : {&data.q, &data.k, &data.v, &data.d_o}) {
+    inputs.push_back(reinterpret_cast<intptr_t>(input->data()));
+  }
+  return answer(json.add("inputs", inputs));
+}
+
+// Judges the results of the trial that this thread made last, with its batches as more heads.
+const char* flash_judge(const Layout& layout, const Addresses& at) {
+  const Fault fault =
+      last_trial ? last_trial->judge(results_in({layout, at})) : Fault{"there is no trial"};
+  return answer(Json().add("what", fault.what).add("cause", fault.cause));
 }
 }

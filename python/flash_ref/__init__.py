@@ -1,13 +1,17 @@
-"""flash's attention and fused softmax for PyTorch, on CPU and CUDA tensors, with autograd."""
+"""flash's attention and fused softmax for PyTorch, on CPU and CUDA tensors, with autograd.
 
-from typing import Literal, TypedDict, overload
+A call goes one way down: _arguments checks it, _ops routes and differentiates it, _library runs it.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _check, _ops
-from ._library import Masks, c_api
+from . import _arguments, _ops
+from ._library import c_api
 from ._merge import merge
 from ._patterns import PATTERNS, pattern
 from ._verify import verify
@@ -34,6 +38,15 @@ class _Options(TypedDict, total=False):
     cu_seqlens_k: Tensor | None
     deterministic: bool
     backend: str
+
+
+def _if_unchanged(call: Hashable, given: Sequence[Any], checked: _arguments.Arguments) -> Hashable:
+    """If the checks changed no tensor, the next call with this signature can skip them."""
+    if call is None:
+        return None
+    inputs, masks, _ = checked
+    before, after = ([id(x) for x in each if x is not None] for each in (given, (*inputs, *masks)))
+    return call if before == after else None
 
 
 @overload
@@ -70,24 +83,17 @@ def attention(
     return_lse: also return each row's log-sum-exp, [batch, heads, seq] or [heads, tokens].
     backend: "cpu", "emulated", "simple", "cuda" or "hopper" runs that back end or raises.
     """
-    given = q, k, v, ranges, bias, None, cu_seqlens_q, cu_seqlens_k
-    scale = None if scale is None else float(scale)
-    call = _ops.signature(("attention", scale, bool(causal), bool(deterministic), backend), *given)
+    inputs, masks = (q, k, v), (ranges, bias, None, cu_seqlens_q, cu_seqlens_k)
+    settings = None if scale is None else float(scale), bool(causal), bool(deterministic), backend
+    call = _ops.signature(settings, *inputs, *masks)
     if call is not None and (plan := _ops.plans.get(call)):
-        masks: Masks = given[3:] if plan.has_masks else ()
-        return _ops.planned_forward(plan, q, k, v, masks, return_lse)  # type: ignore[no-any-return]
+        return _ops.run_forward(plan, inputs, masks if plan.has_masks else (), return_lse)  # type: ignore[no-any-return]
 
-    q, k, v = _check.inputs(q, k, v)
-    packed = cu_seqlens_q is not None and q.dim() == 3
-    if packed:
-        q, k, v = q[None], k[None], v[None]
-    sizes = _check.sizes(q.shape, k.shape, v.shape, heads_first=False)
-    if return_lse and sizes[3] == 0:
+    checked = _arguments.of_attention(inputs, masks, settings)
+    if return_lse and q.shape[-1] == 0:
         raise ValueError("dim is 0: LSE needs a head size from 1 to 256")
-    masks = _check.masks(ranges, bias, cu_seqlens_q, cu_seqlens_k, sizes, q)
-    options = _check.options(sizes[3], scale, causal, False, deterministic, backend)
-    output = _ops.attention_forward((q, k, v), masks, options, return_lse, call, given)
-    if packed:  # indexing would do the same, but its derivative copies the gradient
+    output = _ops.forward(*checked, return_lse, _if_unchanged(call, (*inputs, *masks), checked))
+    if q.dim() == 3:  # indexing would do the same, but its derivative copies the gradient
         output = tuple(x.squeeze(0) for x in output) if return_lse else output.squeeze(0)
     return output  # type: ignore[no-any-return]
 
@@ -114,16 +120,13 @@ def attention_backward(
 
     If O and LSE were merged over more keys than k holds, the results are those keys' share.
     """
-    q, k, v, o, d_o = _check.inputs(q, k, v, o, d_o)
-    _check.saved(q, o, d_o, lse, d_lse)
-    packed = cu_seqlens_q is not None and q.dim() == 3
-    if packed:
-        q, k, v, o, lse, d_o = (x[None] for x in (q, k, v, o, lse, d_o))
-        d_lse = None if d_lse is None else d_lse[None]
-    sizes = _check.sizes(q.shape, k.shape, v.shape, heads_first=False)
-    masks = _check.masks(ranges, bias, cu_seqlens_q, cu_seqlens_k, sizes, q)
-    options = _check.options(sizes[3], scale, causal, False, deterministic, backend)
-    dq, dk, dv = _ops.attention_backward((q, k, v, o, lse, d_o), masks, d_lse, options)
+    masks = ranges, bias, None, cu_seqlens_q, cu_seqlens_k
+    settings = scale, causal, deterministic, backend
+    inputs, checked_masks, options = _arguments.of_attention((q, k, v, o, d_o), masks, settings)
+    _arguments.check_saved(q, o, d_o, lse, d_lse)
+    if packed := q.dim() == 3:
+        lse, d_lse = lse[None], None if d_lse is None else d_lse[None]
+    dq, dk, dv = _ops.backward((*inputs[:4], lse, inputs[4]), checked_masks, options, d_lse)
     return (dq[0], dk[0], dv[0]) if packed else (dq, dk, dv)
 
 
@@ -141,44 +144,20 @@ def scaled_dot_product_attention(
     """torch.nn.functional.scaled_dot_product_attention: it gives that answer, or raises."""
     if dropout_p != 0:
         raise NotImplementedError("flash_ref has no dropout: pass dropout_p=0")
-    given = query, key, value, attn_mask
-    scale = None if scale is None else float(scale)
-    call = _ops.signature(("drop-in", scale, bool(is_causal), bool(enable_gqa)), *given)
+    inputs, given = (query, key, value), (query, key, value, attn_mask)
+    settings = None if scale is None else float(scale), bool(is_causal), bool(enable_gqa)
+    call = _ops.signature(settings, *given)
     if call is not None and (plan := _ops.plans.get(call)):
-        masks = () if attn_mask is None else _check.drop_in_masks(None, attn_mask)
-        return _ops.planned_forward(plan, query, key, value, masks)  # type: ignore[no-any-return]
+        masks = () if attn_mask is None else _arguments.drop_in_masks(attn_mask)
+        return _ops.run_forward(plan, inputs, masks, False)  # type: ignore[no-any-return]
 
-    if torch.overrides.has_torch_function(given) and any(map(_check.has_own_attention, given)):
+    if torch.overrides.has_torch_function(given) and any(map(_arguments.has_own_attention, given)):
         return torch._C._nn.scaled_dot_product_attention(
             *given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    q, k, v = _check.inputs(query, key, value)
-    bottom_right = False
-    if attn_mask is not None:
-        _check.dense("attn_mask", attn_mask)
-        if _check.is_causal_bias(attn_mask):
-            bottom_right = _check.is_bottom_right(attn_mask, q, k, is_causal)
-            attn_mask, is_causal = None, True
-
-    outer, a, b, c = None, q.shape, k.shape, v.shape
-    if not (len(a) == len(b) == 4 and b == c and a[0] == b[0] and (a[1] != 1 or b[1] == 1)):
-        outer, q, k, v, attn_mask = _check.broadcast(q, k, v, attn_mask)
-        a, b, c = q.shape, k.shape, v.shape
-    batch, heads, seq, dim, kv_heads, seq_k = _check.sizes(a, b, c, heads_first=True)
-    if kv_heads != heads and kv_heads != 1 and not enable_gqa:
-        raise ValueError(f"query has {heads} heads and key has {kv_heads}: pass enable_gqa=True")
-
-    if attn_mask is not None:
-        dtypes = _check.BOOLS if attn_mask.dtype == torch.bool else _check.FLOATS
-        attn_mask = _check.mask("attn_mask", attn_mask, dtypes, (batch, heads, seq, seq_k), q)
-    ranges = None
-    if is_causal and seq != seq_k and not bottom_right:  # key j is hidden from rows [0, j)
-        j = torch.arange(seq_k, dtype=torch.int32, device=q.device)
-        ranges, is_causal = torch.stack([torch.full_like(j, seq), j], -1)[None, None], False
-    masks = () if ranges is None and attn_mask is None else _check.drop_in_masks(ranges, attn_mask)
-    options = _check.options(dim, scale, is_causal, True)
-    o: Tensor = _ops.attention_forward((q, k, v), masks, options, False, call, given)
-    return o if outer is None else o.reshape(*outer, seq, dim)
+    checked, outer = _arguments.of_drop_in(inputs, attn_mask, *settings)
+    o: Tensor = _ops.forward(*checked, False, _if_unchanged(call, given, checked))
+    return o if outer is None else o.reshape(*outer, *o.shape[2:])
 
 
 def masked_softmax(
@@ -189,11 +168,11 @@ def masked_softmax(
     `hidden` is bool and broadcasts to x; true hides. A wholly hidden row gives zeros.
     Under autocast the result has autocast's dtype, where torch.softmax on a GPU gives float32.
     """
-    (x,) = _check.inputs(x)
+    (x,) = _arguments.cast(x)
     if not 1 <= x.dim() <= 4:
         raise ValueError(f"x has {x.dim()} axes: it must have from 1 to 4")
-    rows = _check.with_axes(x, 4)
+    rows = _arguments.with_axes(x, 4)
     if hidden is not None:
-        hidden = _check.mask("hidden", hidden, _check.BOOLS, rows.shape, x)
+        hidden = _arguments.mask("hidden", hidden, _arguments.BOOLS, rows.shape, x)
     y = _ops.softmax_forward(rows, hidden, 1.0 if scale is None else float(scale), bool(causal))
     return y.view(x.shape)

@@ -1,235 +1,101 @@
-"""What the library cannot check for itself: it sees addresses, not shapes, dtypes or devices."""
+"""The check of docs/checking.md, for PyTorch tensors.
 
+They are [batch, heads, seq, dim], with any strides and on any device. They are copied to the host,
+and never changed.
+"""
+
+import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._library import BACKENDS, DTYPES, Masks, Options
+from ._library import DTYPES, Options, ask, record
 
-# The dtypes that each kind of mask may have. The first is what the library reads.
-BOOLS = (torch.bool,)
-INTEGERS = torch.int32, torch.int64
-FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+Results = Mapping[str, Tensor | None]
 
 
-def dense(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}, not a torch.Tensor")
-    if x.is_nested:
-        raise TypeError(f"{name} is a nested tensor: pad it, or pack it and give cu_seqlens")
-    if x.layout is not torch.strided:
-        raise TypeError(f"{name} has the layout {x.layout}: convert it with to_dense()")
+def on_host(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or (x.dtype if x.dtype in DTYPES else torch.float32)
+    return x.detach().to("cpu", dtype).resolve_neg().contiguous()
 
 
-def inputs(*tensors: Tensor) -> Sequence[Tensor]:
-    """The tensors, cast as autocast asks, with one dtype and device."""
-    for x in tensors:
-        dense("an input", x)
-    first = tensors[0]
-    device = first.device
-    kind = "cuda" if first.is_cuda else device.type  # the latter is slow
-    if kind not in ("cuda", "cpu", "meta"):
-        raise ValueError(f"flash_ref takes CPU and CUDA tensors, not {kind} ones")
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        narrow = torch.get_autocast_dtype(kind)
-        tensors = (*[x.to(narrow) if narrow != x.dtype in DTYPES else x for x in tensors],)
-    dtype = tensors[0].dtype
-    if dtype not in DTYPES:
-        raise TypeError(f"the input is {dtype}: it must be bfloat16, float16 or float32")
-    for x in tensors[1:]:
-        if x.dtype is not dtype or x.device != device:
-            raise TypeError(f"inputs differ: {dtype} on {device}, and {x.dtype} on {x.device}")
-    return tensors
+def _check(
+    results: Results,
+    slots: Mapping[str, tuple[str, Sequence[int]]],
+    inputs: Mapping[str, tuple[Tensor | None, torch.dtype, Sequence[int]]],
+    options: Options,
+    effort: float,
+) -> dict[str, Any]:
+    """`slots` has each result's slot and shape. Each input is cast and broadcast as it says."""
+    tensors: dict[str, Tensor | None] = {}
+    for name, x in results.items():
+        if name not in slots:
+            raise ValueError(f"cannot check {name}: the results are {', '.join(slots)}")
+        slot, shape = slots[name]
+        if name.startswith("d") and inputs["dO"][0] is None:
+            raise ValueError(f"cannot check {name} without the output's gradient")
+        if x is not None and x.shape != tuple(shape):
+            raise ValueError(f"{name} has shape {list(x.shape)}, not {list(shape)}")
+        tensors[slot] = None if x is None else on_host(x)
+    if all(x is None for x in tensors.values()):
+        raise ValueError("there is no result to check")
+    for slot, (x, dtype, shape) in inputs.items():
+        tensors[slot] = None if x is None else on_host(x, dtype).expand(shape)
+    verdict: dict[str, Any] = ask("flash_check", *record(tensors, options), ctypes.c_double(effort))
+    return verdict
 
 
-def sizes(a: torch.Size, b: torch.Size, c: torch.Size, heads_first: bool) -> tuple[int, ...]:
-    """batch, heads, seq, dim, kv_heads and seq_k, from the shapes of q, k and v."""
-    if not (len(a) == len(b) == 4 and a[0] == b[0] and a[3] == b[3] and b == c):
-        if len(c) == 4 and b[:3] == c[:3] and b[3:] != c[3:] and a[3:] == b[3:]:
-            raise ValueError(
-                f"headdim != headdim_v ({b[3]} and {c[3]}): Q, K and V must have the same head"
-                " size, so pad the smaller with zeros"
-            )
-        axes = "heads, seq" if heads_first else "seq, heads"
-        raise ValueError(
-            f"q, k and v are {[*a]}, {[*b]} and {[*c]}: they must fit [batch, {axes}, dim]"
-        )
-    batch, heads, seq, dim = a
-    _, kv_heads, seq_k, _ = b
-    if not heads_first:
-        heads, seq, kv_heads, seq_k = seq, heads, seq_k, kv_heads
-    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
-        raise ValueError(f"heads ({heads}) must be a multiple of kv_heads ({kv_heads})")
-    return batch, heads, seq, dim, kv_heads, seq_k
+def check_attention(
+    results: Results,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    d_o: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    effort: float = math.inf,
+    **masks: Tensor | None,
+) -> dict[str, Any]:
+    """Checks whichever of "O", "LSE", "dQ", "dK" and "dV" are in `results`, at Q's precision.
+
+    `masks` are flash.h's, by the same names, and `d_lse`. Above about `effort` scores the check
+    samples. The verdict's "failure" is one line, which is empty after a pass.
+    """
+    scores, dim = (*q.shape[:3], k.shape[2]), q.shape[3]
+    ranges, starts, d_lse = map(masks.get, ("ranges", "cu_seqlens_q", "d_lse"))
+    columns, count = 0 if ranges is None else ranges.shape[-1], 0 if starts is None else len(starts)
+    inputs = {
+        "Q": (q, q.dtype, q.shape),
+        "K": (k, q.dtype, (len(q), *k.shape[1:3], dim)),
+        "V": (v, q.dtype, (len(q), *k.shape[1:3], dim)),
+        "dO": (d_o, q.dtype, q.shape),
+        "ranges": (ranges, torch.int32, (*k.shape[:3], columns)),
+        "bias": (masks.get("bias"), torch.float32, scores),
+        "mask": (masks.get("hidden"), torch.bool, scores),
+        "cu_seqlens_q": (starts, torch.int32, (count,)),
+        "cu_seqlens_k": (masks.get("cu_seqlens_k"), torch.int32, (count,)),
+        "dLSE": (None if d_lse is None else d_lse.expand(scores[:3]), torch.float32, scores[:3]),
+    }
+    shapes = {"O": q.shape, "LSE": scores[:3], "dQ": q.shape, "dK": k.shape, "dV": k.shape}
+    options = Options(dim**-0.5 if scale is None else scale, causal)
+    return _check(results, {name: (name, shapes[name]) for name in shapes}, inputs, options, effort)
 
 
-def lse_shape(o: Tensor) -> tuple[int, ...]:
-    """[batch, heads, seq] for an O of [batch, seq, heads, dim], and likewise if it is packed."""
-    if o.dim() not in (3, 4):
-        raise ValueError(f"{[*o.shape]} is not [batch, seq, heads, dim] or [tokens, heads, dim]")
-    return *o.shape[:-3], o.shape[-2], o.shape[-3]
-
-
-def saved(q: Tensor, o: Tensor, d_o: Tensor, lse: Tensor, d_lse: Tensor | None) -> None:
-    """What the backward pass reads beside the inputs."""
-    if not q.shape == o.shape == d_o.shape:
-        raise ValueError(f"q, o and d_o differ: {[*q.shape]}, {[*o.shape]} and {[*d_o.shape]}")
-    for name, x in ("lse", lse), ("d_lse", lse if d_lse is None else d_lse):
-        dense(name, x)
-        if x.dtype != torch.float32 or x.device != q.device:
-            raise TypeError(f"{name} is {x.dtype} on {x.device}, not float32 on {q.device}")
-        if x.shape != lse_shape(q):
-            raise ValueError(f"{name} is {[*x.shape]}, not {[*lse_shape(q)]}")
-
-
-def with_axes(x: Tensor, count: int) -> Tensor:
-    return x[(None,) * (count - x.dim())] if x.dim() < count else x
-
-
-def broadcast(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
-) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor, Tensor | None]:
-    """PyTorch broadcasts every axis before the last two. Returns O's, and the tensors in 4-D."""
-    if min(q.dim(), k.dim(), v.dim()) < 2:
-        raise ValueError("query, key and value must be [..., seq, dim]")
-    rank = max(q.dim(), k.dim(), v.dim())
-    shapes = f"query, key and value are {[*q.shape]}, {[*k.shape]} and {[*v.shape]}"
-    q, k, v = (with_axes(x, max(rank, 4)) for x in (q, k, v))
-    axes = [_common_size(shapes, *n) for n in zip(*(x.shape[:-3] for x in (q, k, v)), strict=True)]
-    kv_heads = _common_size(shapes, k.shape[-3], v.shape[-3])
-    heads = kv_heads if q.shape[-3] == 1 else q.shape[-3]
-
-    def flat(x: Tensor, heads: int) -> Tensor:
-        return x.expand(*axes, heads, -1, -1).flatten(0, -4)
-
-    if mask is not None and len(axes) > 1:
-        mask = flat(_fitted("attn_mask", mask, (*axes, heads, q.shape[-2], k.shape[-2])), -1)
-    outer = (*axes, heads)[len(axes) + 3 - rank :]
-    return outer, flat(q, heads), flat(k, kv_heads), flat(v, kv_heads), mask
-
-
-def _common_size(shapes: str, *given: int) -> int:
-    larger = [size for size in given if size != 1] or [1]
-    if any(size != larger[0] for size in larger):
-        raise ValueError(f"{shapes}: they must broadcast, and key and value must share their heads")
-    return larger[0]
-
-
-def _fitted(name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
-    """x with as many axes as `shape`, to which it must broadcast."""
-    x = with_axes(x, len(shape))
-    if x.dim() > len(shape) or any(n != 1 and n != shape[i] for i, n in enumerate(x.shape)):
-        raise ValueError(f"{name} is {[*x.shape]}: it must broadcast to {[*shape]}")
-    return x
-
-
-def is_causal_bias(x: Tensor) -> bool:
-    """Whether x is one of PyTorch's causal mask objects, whose storage is never filled in."""
-    if type(x) is Tensor:
-        return False
-    from torch.nn.attention.bias import CausalBias  # slow to import
-
-    return isinstance(x, CausalBias)
-
-
-def is_bottom_right(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> bool:
-    """How a CausalBias is aligned."""
-    if not hasattr(bias, "variant"):
-        raise TypeError("a copy or a view of a CausalBias holds no mask: pass the original")
-    if is_causal:
-        raise ValueError("attn_mask is a CausalBias: leave is_causal out")
-    if (bias.seq_len_q, bias.seq_len_kv) != (*q.shape[-2:-1], *k.shape[-2:-1]):
-        raise ValueError(
-            f"attn_mask is a CausalBias of {bias.seq_len_q} by {bias.seq_len_kv}: it must have the"
-            " lengths of query and key"
-        )
-    return bool(bias.variant.name == "LOWER_RIGHT")
-
-
-def has_own_attention(x: Tensor | None) -> bool:
-    """Whether x's class intercepts PyTorch functions, and so may redefine attention."""
-    if not isinstance(x, Tensor) or x.is_nested or is_causal_bias(x):
-        return False
-    handler = type(x).__torch_function__
-    inherited = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
-    return not inherited and handler is not torch._C._disabled_torch_function_impl
-
-
-def mask(
-    name: str, x: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int], like: Tensor
-) -> Tensor:
-    """x as the library reads it, broadcastable to `shape`. An expanded axis is never copied."""
-    dense(name, x)
-    if is_causal_bias(x):
-        raise TypeError(f"{name} is a CausalBias, which only the drop-in takes: pass causal=True")
-    if x.dtype not in dtypes or x.device != like.device:
-        raise TypeError(f"{name} is {x.dtype} on {x.device}, not {dtypes} on {like.device}")
-    if x.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(f"flash_ref has no gradient for {name}: detach it")
-    x = _fitted(name, x, shape)
-    if x.dtype in (dtypes[0], like.dtype):
-        return x
-    compact = x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
-    if x.dtype == torch.int64:  # a huge index must stay huge
-        compact = compact.clamp(torch.iinfo(torch.int32).min, torch.iinfo(torch.int32).max)
-    return compact.to(dtypes[0]).expand(x.shape)
-
-
-def masks(
-    ranges: Tensor | None,
-    bias: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    sizes: Sequence[int],
-    like: Tensor,
-) -> Masks:
-    """Those of `attention`, as the operators take them."""
-    if ranges is None and bias is None and cu_q is None and cu_k is None:
-        return ()
-    batch, heads, seq, _, kv_heads, seq_k = sizes
-    if ranges is not None:
-        dense("ranges", ranges)
-        if ranges.dim() != 4 or ranges.shape[2] != seq_k or ranges.shape[3] == 0:
-            raise ValueError(f"ranges is {[*ranges.shape]}, not [batch, kv heads, {seq_k}, n]")
-        ranges = mask("ranges", ranges, INTEGERS, (batch, kv_heads, *ranges.shape[2:]), like)
-    if bias is not None:
-        bias = mask("bias", bias, FLOATS, (batch, heads, seq, seq_k), like)
-    if cu_q is not None or cu_k is not None:
-        for x in cu_q, cu_k:
-            if x is not None:
-                dense("cu_seqlens", x)
-        if (
-            cu_q is None
-            or cu_k is None
-            or cu_q.dim() != 1
-            or cu_q.shape != cu_k.shape
-            or len(cu_q) < 2
-        ):
-            raise ValueError("cu_seqlens_q and cu_seqlens_k must both be [sequences + 1]")
-        cu_q, cu_k = (mask("cu_seqlens", x, INTEGERS, x.shape, like) for x in (cu_q, cu_k))
-    return ranges, bias, None, cu_q, cu_k
-
-
-def drop_in_masks(ranges: Tensor | None, attn_mask: Tensor | None) -> Masks:
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        return ranges, None, attn_mask, None, None
-    return ranges, attn_mask, None, None, None
-
-
-def options(
-    dim: int,
-    scale: float | None,
-    causal: bool,
-    drop_in: bool,
-    deterministic: bool = False,
-    backend: str = "auto",
-) -> Options:
-    """The drop-in has its heads first, and a bool mask in which true means visible."""
-    if backend not in BACKENDS:
-        raise ValueError(f"backend is {backend!r}: choose from {', '.join(BACKENDS)}")
-    scale = 1 / math.sqrt(max(dim, 1)) if scale is None else float(scale)
-    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
-    return scale, bool(causal), drop_in, deterministic, backend, drop_in
+def check_softmax(
+    results: Results,
+    x: Tensor,
+    dy: Tensor | None = None,
+    *,
+    scale: float = 1,
+    hidden: Tensor | None = None,
+    effort: float = math.inf,
+) -> dict[str, Any]:
+    """Likewise for "y" and "dx". `x` is [batch, heads, seq, seq_k]."""
+    inputs = {"Q": (x, x.dtype, x.shape), "dO": (dy, x.dtype, x.shape)}
+    inputs["mask"] = hidden, torch.bool, x.shape
+    slots = {"y": ("O", x.shape), "dx": ("dQ", x.shape)}
+    return _check(results, slots, inputs, Options(scale), effort)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _check
+from . import _arguments
 
 
 def merge(
@@ -18,7 +18,7 @@ def merge(
     """
     if len(outputs) != len(lses) or len(outputs) == 0:
         raise ValueError(f"{len(outputs)} outputs and {len(lses)} LSEs: give one of each per part")
-    shapes = outputs[0].shape, _check.lse_shape(outputs[0])
+    shapes = outputs[0].shape, _arguments.lse_shape(outputs[0])
     for o, lse in zip(outputs, lses, strict=True):
         if (o.shape, lse.shape) != shapes:
             raise ValueError(
@@ -30,6 +30,9 @@ def merge(
     blind = lse.isneginf()
     unseen = blind.all(0)
     lse = lse.masked_fill(unseen, 0)  # softmax would give NaN, in the gradient too
-    weights = lse.softmax(0).mT.unsqueeze(-1)
+    # logsumexp's derivative is exp(LSEᵢ - LSE), which does not sum to 1 where LSE is huge.
+    top = lse.detach().amax(0)
+    shifted = lse - top
+    weights = shifted.softmax(0).mT.unsqueeze(-1)
     total = (weights * o.masked_fill(blind.mT.unsqueeze(-1), 0)).sum(0)
-    return total.to(o.dtype), lse.logsumexp(0).masked_fill(unseen, -torch.inf)
+    return total.to(o.dtype), (top + shifted.logsumexp(0)).masked_fill(unseen, -torch.inf)

@@ -13,19 +13,20 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from ._library import Masks, Options, Plan, allocate_attention, run_softmax
+from ._library import Masks, Options, Plan, allocate_outputs, run_softmax
 
 # What both attention operators take after their tensors. None of it has a gradient.
-MASKS = "Tensor? ranges, Tensor? bias, Tensor? hidden, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
-OPTIONS = (
-    "float scale, bool causal, bool heads_first, bool deterministic, str backend,"
-    " bool invert_hidden=False"
-)
+MASKS = "Tensor? ranges, Tensor? bias, Tensor? mask, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
+OPTIONS = "float scale, bool causal, bool drop_in, bool deterministic, str backend"
 NO_MASKS = (None,) * 5
 
 PLAIN_TYPES = Tensor, torch.nn.Parameter
 MAX_PLANS = 1024  # decoding has a new shape at every token
 plans: dict[Hashable, Plan | None] = {}
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing()
 
 
 def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -39,7 +40,7 @@ def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
             "flash_ref supports neither torch.func's transforms nor forward-mode derivatives:"
             " use torch.autograd.grad, or PyTorch's own attention"
         )
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing():
+    if is_traced():
         return False
     try:
         for x in tensors:
@@ -110,9 +111,7 @@ def _apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def _unflatten(settings: tuple[Any, ...]) -> tuple[Masks, Options]:
-    """The dispatcher leaves out the arguments at the end that have their default values."""
-    options: Any = (*settings, False)[5:11]
-    return settings[:5] + settings[11:], options
+    return settings[:5] + settings[10:], Options(*settings[5:10])
 
 
 def _kernel(count: int) -> Callable[..., tuple[Tensor, ...]]:
@@ -128,7 +127,7 @@ def _kernel(count: int) -> Callable[..., tuple[Tensor, ...]]:
 
 def _allocate(count: int) -> Callable[..., tuple[Tensor, ...]]:
     """Likewise, its outputs alone."""
-    return lambda *given: allocate_attention(given[:count], _unflatten(given[count:])[1])
+    return lambda *given: allocate_outputs(given[:count], _unflatten(given[count:])[1])
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -141,7 +140,7 @@ def _gradients(
     saved: tuple[Any, ...], d_o: Tensor | None, d_lse: Tensor | None, options: Options
 ) -> Sequence[Tensor]:
     inputs = *saved[:5], torch.zeros_like(saved[3]) if d_o is None else d_o
-    return attention_backward(inputs, saved[5:], d_lse, options)
+    return backward(inputs, saved[5:], options, d_lse)
 
 
 def _attention_derivative(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
@@ -160,7 +159,7 @@ _forward_op = _register(
 _backward_op = _register(
     "attention_backward",
     f"(Tensor q, Tensor k, Tensor v, Tensor o, Tensor lse, Tensor d_o, {MASKS}, {OPTIONS},"
-    " Tensor? d_lse=None) -> (Tensor, Tensor, Tensor)",
+    " Tensor? d_lse) -> (Tensor, Tensor, Tensor)",
     _kernel(6),
     _allocate(6),
 )
@@ -203,40 +202,34 @@ class _Attention(torch.autograd.Function):
 _apply_attention = _apply(_Attention)
 
 
-def planned_forward(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, masks: Masks, return_lse: bool = False
-) -> Any:
+def run_forward(plan: Plan, inputs: Sequence[Tensor], masks: Masks, return_lse: bool) -> Any:
     """O, or O and LSE."""
+    q, k, v = inputs
     if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         return _apply_attention(q, k, v, (plan, masks, return_lse))
-    o, lse = plan.run((q, k, v), masks)
+    o, lse = plan.run(inputs, masks)
     return (o, lse) if return_lse else o
 
 
-def attention_forward(
-    inputs: tuple[Tensor, Tensor, Tensor],
+def forward(
+    inputs: Sequence[Tensor],
     masks: Masks,
     options: Options,
-    return_lse: bool,
-    call: Hashable | None,
-    given: Sequence[Tensor | None],
+    return_lse: bool = False,
+    call: Hashable | None = None,
 ) -> Any:
-    """O, or O and LSE. `call` is the signature of the tensors as the user has `given` them.
-
-    If the checks changed none of those, the next call with that signature can skip the checks.
-    """
+    """O, or O and LSE, from Q, K and V. The plan is also kept under `call`, if that is given."""
     plan = _plan(inputs, masks, options)
     if plan is None:
         output = _forward_op(*inputs, *(masks or NO_MASKS), *options)
         return output if return_lse else output[0]
-    before, after = ([id(x) for x in each if x is not None] for each in (given, inputs + masks))
-    if call is not None and before == after:
+    if call is not None:
         _remember(call, plan)
-    return planned_forward(plan, *inputs, masks, return_lse)
+    return run_forward(plan, inputs, masks, return_lse)
 
 
-def attention_backward(
-    inputs: Sequence[Tensor], masks: Masks, d_lse: Tensor | None, options: Options
+def backward(
+    inputs: Sequence[Tensor], masks: Masks, options: Options, d_lse: Tensor | None
 ) -> Sequence[Tensor]:
     """dQ, dK and dV from q, k, v, o, LSE and dO."""
     optional = masks if d_lse is None else (*(masks or NO_MASKS), d_lse)
@@ -255,11 +248,13 @@ def _allocate_rows(x: Tensor, *_: Any) -> Tensor:
 
 
 def _softmax_forward(x: Tensor, hidden: Tensor | None, scale: float, causal: bool) -> Tensor:
-    return run_softmax(x, _allocate_rows(x), hidden, scale, causal, backward=False)
+    y = _allocate_rows(x)
+    return run_softmax(y, {"Q": x, "O": y, "mask": hidden}, Options(scale, causal))
 
 
 def _softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool) -> Tensor:
-    return run_softmax(dy, _allocate_rows(y), y, scale, causal, backward=True)
+    dx = _allocate_rows(y)
+    return run_softmax(dx, {"O": y, "dO": dy, "dQ": dx}, Options(scale, causal))
 
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

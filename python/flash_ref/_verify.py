@@ -1,25 +1,30 @@
 """`make judge` for a Python function: the same trials, judged by the same rule, then timed."""
 
+import ctypes
+import itertools
 import math
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import flash_ref
 
-from ._judge import judge
+from ._check import on_host
+from ._library import DTYPES, Options, ask, record
 
+Results = dict[str, Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor, bool, float], Tensor | tuple[Tensor, Tensor]]
 
 _GUARD_ELEMENTS = 1 << 16
 _FLUSH_BYTES = 256 << 20
-_LSE_CAUSE = "O is right, so only LSE is wrong. It is m + ln(l), in base e, with the scale in m."
+_SYNC_MS = 0.05  # more than it takes to launch work on an idle GPU and to learn that it has ended
 
 
 @dataclass
@@ -36,118 +41,138 @@ class Verification:
         return not self.fault
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """trials.txt explains the fields."""
-
-    name: str
-    causes: tuple[str, str]
-    batch: int
-    heads: int
-    seq: int
-    causal: bool
-    scale: float = 1
-    spread: float = 1
-    lead: float = 0
-    level: float = 0
-
-
 class _TrialError(Exception):
     """Holds a fault and its likely cause."""
 
 
-def _trials() -> Iterator[_Trial]:
-    text = Path(__file__).with_name("trials.txt").read_text(encoding="utf-8")
-    lines = [line for line in text.splitlines() if line and not line.startswith("#")]
-    for settings, forward, backward in zip(lines[::3], lines[1::3], lines[2::3], strict=True):
-        heads, seq, causal, *rest, name = settings.split(maxsplit=7)
-        batch = int(heads)  # a trial of several heads is one of several batches too
-        shape = batch, int(heads), int(seq)
-        yield _Trial(name, (forward, backward), *shape, causal == "1", *map(float, rest))
+def _wait(device: torch.device) -> None:
+    """For every stream, since a function may use its own."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
-def _guarded(x: Tensor, like: Tensor) -> Tensor:
-    """A contiguous copy of x, between NaNs that spoil the result of a stray read."""
-    memory = like.new_full((x.numel() + 2 * _GUARD_ELEMENTS,), math.nan)
-    return memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(x.shape).copy_(x).detach()
+class _Trial:
+    """One of support/check/trials.h's, and a function's two passes on its inputs."""
 
+    def __init__(self, index: int, like: Tensor, timed: tuple[int, ...], earlier: Any) -> None:
+        trial = ask("flash_trial", index, like.shape[-1], DTYPES.index(like.dtype), *timed)
+        self.name, self.is_last, self.causal = trial["name"], trial["is_last"], trial["causal"]
+        self.scale, self.shape, self.device = float(trial["scale"]), trial["shape"], like.device
+        self.inputs: list[Tensor] = []  # Q, K, V and dO
+        for i, address in enumerate(trial["inputs"]):
+            values = torch.empty(self.shape, dtype=like.dtype, device="cpu")
+            ctypes.memmove(values.data_ptr(), address, values.nbytes)
+            x = earlier.inputs[i] if trial["refills"] else self.guarded(like)
+            x.detach().copy_(values)
+            self.inputs.append(x.requires_grad_(like.requires_grad and i < 3))
+        self.is_judged = True
+        self.originals = [x.detach().clone() for x in self.inputs]
+        _wait(self.device)
 
-def _inputs(trial: _Trial, dim: int, scale: float, like: Tensor) -> list[Tensor]:
-    random = torch.Generator().manual_seed(trial.seq)
-    shape = 4, trial.batch, trial.heads, trial.seq, dim
-    q, k, v, d_o = torch.randn(shape, generator=random, device="cpu")
-    q *= trial.spread
-    if trial.lead or trial.level:
-        q[..., 0] = 1 / scale
-        k[..., 0] = trial.level
-        k[..., 0, 0] += trial.lead
-    return [_guarded(x, like) for x in (q, k, v, d_o)]
+    def guarded(self, like: Tensor) -> Tensor:
+        """Room for an input, between NaNs that spoil the result of a stray read."""
+        memory = like.new_full((math.prod(self.shape) + 2 * _GUARD_ELEMENTS,), math.nan)
+        return memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(self.shape).detach()
 
+    def forward(self, fn: Attention) -> Results:
+        q, k, v, _ = self.inputs
+        result = fn(q, k, v, self.causal, self.scale)
+        o, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+        if not isinstance(o, Tensor) or o.shape != q.shape:
+            got = list(o.shape) if isinstance(o, Tensor) else type(o).__name__
+            raise _TrialError(f"It returned {got}", "It must return O, shaped like q, or (O, LSE).")
+        if lse is not None and not (isinstance(lse, Tensor) and lse.shape == q.shape[:3]):
+            raise _TrialError("Its second result is not LSE", "LSE is [batch, heads, seq].")
+        return {"O": o} if lse is None else {"O": o, "LSE": lse}
 
-def _split(result: Tensor | tuple[Tensor, Tensor], q: Tensor) -> tuple[Tensor, Tensor | None]:
-    o, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-    if not isinstance(o, Tensor) or o.shape != q.shape:
-        got = list(o.shape) if isinstance(o, Tensor) else type(o).__name__
-        raise _TrialError(f"It returned {got}", "It must return O, shaped like q, or (O, LSE).")
-    if lse is not None and not (isinstance(lse, Tensor) and lse.shape == q.shape[:3]):
-        raise _TrialError("Its second result is not LSE", "LSE is [batch, heads, seq].")
-    return o, lse
+    def backward(self, o: Tensor) -> Results:
+        *qkv, d_o = self.inputs
+        gradients = torch.autograd.grad(o, qkv, d_o, retain_graph=True, materialize_grads=True)
+        return dict(zip(("dQ", "dK", "dV"), gradients, strict=True))
 
-
-def _run_trial(fn: Attention, trial: _Trial, inputs: list[Tensor], scale: float) -> bool:
-    """Raises unless the trial passes. Says whether there was a backward pass."""
-    originals = [x.detach().clone() for x in inputs]
-    q, k, v, d_o = inputs
-
-    def expect_pass(results: dict[str, Tensor | None], cause: str) -> None:
-        if not all(map(torch.equal, inputs, originals)):
+    def judge(self, results: Results) -> Results:
+        """Raises unless they pass. Returns copies, since a function may use its buffers again."""
+        _wait(self.device)
+        if not all(map(torch.equal, self.inputs, self.originals)):
             raise _TrialError("It changed an input", "Inputs must be left as they are.")
-        verdict = judge(results, q, k, v, d_o, scale=scale, causal=trial.causal)
-        if verdict.failure:
-            first = next(name for name, output in verdict.outputs.items() if output.failure)
-            raise _TrialError(verdict.failure, _LSE_CAUSE if first == "LSE" else cause)
+        if self.is_judged:
+            as_heads = {name: on_host(x).flatten(0, 1)[None] for name, x in results.items()}
+            fault = ask("flash_judge", *record({**as_heads}, Options(self.scale)))
+            if fault["what"]:
+                raise _TrialError(fault["what"], fault["cause"])
+        return {name: x.detach().clone() for name, x in results.items()}
 
-    o, lse = _split(fn(q, k, v, trial.causal, scale), q)
-    results = {"O": o, "LSE": lse}
-    expect_pass(results, trial.causes[0])
-    if o.requires_grad:
-        dq, dk, dv = torch.autograd.grad(o, (q, k, v), d_o, materialize_grads=True)
-        expect_pass({**results, "dQ": dq, "dK": dk, "dV": dv}, trial.causes[1])
-    return o.requires_grad
+    def run(self, fn: Attention) -> dict[str, float]:
+        """Raises unless the function passes. The last trial gives each pass's milliseconds."""
+        *_, v, d_o = self.inputs
+        ms, results = {}, self.forward(fn)
+        passed = self.judge(results)
+        if self.is_last:
+            ms["forward"] = self.time(partial(self.forward, fn), v, passed)
+            results = self.forward(fn)  # because V has been written to
+            _wait(self.device)
+        if results["O"].requires_grad:
+            passed = self.judge(results | self.backward(results["O"]))
+            if self.is_last:
+                ms["backward"] = self.time(partial(self.backward, results["O"]), d_o, passed)
+        return ms
+
+    def time(self, work: Callable[[], Results], linear: Tensor, passed: Results) -> float:
+        """Times a pass, and judges the timed call whose results are furthest from `passed`.
+
+        The input `linear` is negated before each call, so that no call can repeat the one before.
+        That negates every result but LSE, exactly.
+        """
+        sign, furthest, distance = 1, passed, 0.0
+
+        def call(timer: Callable[..., tuple[Any, Results]]) -> Any:
+            nonlocal sign, furthest, distance
+            sign = -sign
+            linear.detach().neg_()
+            _wait(self.device)
+            ms, results = timer(work, self.device)
+            results = {n: x.detach() * (1 if n == "LSE" else sign) for n, x in results.items()}
+            for name in results:
+                gap = (results[name] - passed[name]).abs().nan_to_num(math.inf).max().item()
+                if gap > distance:
+                    furthest, distance = results, gap
+            return ms
+
+        times: list[float] = []
+        while len(times) < 22 and sum(times[1:]) < 300:  # the first one warms up
+            ms, after_return = call(_host_ms)
+            if self.device.type == "cuda":
+                on_stream = call(_stream_ms)
+                # The events are more exact, but see no other stream. If the GPU stayed busy for
+                # longer than they show, the host's clock counts.
+                ms = ms if after_return > 1.1 * on_stream + _SYNC_MS else on_stream
+            times.append(ms)
+        linear.detach().mul_(sign)
+        if furthest is not passed:
+            self.judge(furthest)
+        return statistics.median(times[1:])
 
 
-def _median_ms(work: Callable[[], object], device: torch.device) -> float:
-    """On a GPU, clearing a buffer first empties L2, and keeps it busy while the host launches."""
-    work()
-    times: list[float] = []
-    while len(times) < 21 and sum(times) < 300:
-        if device.type == "cuda":
-            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device=device)
-            stream = torch.cuda.current_stream(device)
-            start.record(stream)
-            work()
-            stop.record(stream)
-            stop.synchronize()
-            times.append(start.elapsed_time(stop))
-        else:
-            began = time.perf_counter()
-            work()
-            times.append(1000 * (time.perf_counter() - began))
-    return statistics.median(times)
+def _host_ms(work: Callable[[], Results], device: torch.device) -> tuple[Any, Results]:
+    """The time until the device is idle again: from the call's start, and from its return."""
+    began = time.perf_counter()
+    results = work()
+    returned = time.perf_counter()
+    _wait(device)
+    ended = time.perf_counter()
+    return (1000 * (ended - began), 1000 * (ended - returned)), results
 
 
-def _times(
-    fn: Attention, inputs: list[Tensor], causal: bool, scale: float, backward: bool
-) -> dict[str, float]:
-    q, k, v, d_o = inputs
-    ms = {"forward": _median_ms(lambda: fn(q, k, v, causal, scale), q.device)}
-    if backward:
-        o, _ = _split(fn(q, k, v, causal, scale), q)
-        ms["backward"] = _median_ms(
-            lambda: torch.autograd.grad(o, (q, k, v), d_o, retain_graph=True), q.device
-        )
-    return ms
+def _stream_ms(work: Callable[[], Results], device: torch.device) -> tuple[float, Results]:
+    """Clearing a buffer first empties L2, and keeps the GPU busy while the host launches."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    stream = torch.cuda.current_stream(device)
+    torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+    start.record(stream)
+    results = work()
+    stop.record(stream)
+    _wait(device)
+    return start.elapsed_time(stop), results
 
 
 def _ours(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
@@ -184,18 +209,15 @@ def verify(
     like = torch.zeros(1, 1, 1, dim, dtype=dtype, device=device)
     _ours(like, like, like, False, 1)  # which refuses a dtype or a head size that we cannot judge
 
-    cause = "It passes when small. Look for a race, or an index that overflows 32 bits."
-    timed = _Trial("the timed size", (cause, cause), 1, heads, seq, causal)
+    like.requires_grad_(backward)
     print(f"On {device}: {dtype}, dim {dim}")
+    trial = None
     with torch.enable_grad():
-        for trial in (*_trials(), timed):
-            scale = trial.scale / math.sqrt(dim)
-            inputs = _inputs(trial, dim, scale, like)
-            for x in inputs[:3]:
-                x.requires_grad_(backward)
-            row = f"{trial.name:31}batch {trial.batch}, heads {trial.heads}, seq {trial.seq}"
+        for index in itertools.count():
+            trial = _Trial(index, like, (heads, seq, bool(causal)), trial)
+            row = "{:34}batch {}, heads {}, seq {}".format(trial.name, *trial.shape)
             try:
-                has_backward = _run_trial(fn, trial, inputs, scale)
+                ms = trial.run(fn)
             except _TrialError as error:
                 result = Verification(trial.name, *error.args)
             except Exception as error:
@@ -204,13 +226,17 @@ def verify(
                 result = Verification(trial.name, f"It raised {error!r}", cause)
             else:
                 print(f"  ok    {row}")
+                if trial.is_last:
+                    break
                 continue
             print(f"  FAIL  {row}\n\n{result.fault}.\nLikely cause: {result.cause}")
             return result
-        ms, our_ms = (_times(f, inputs, causal, scale, has_backward) for f in (fn, _ours))
+        assert trial is not None
+        trial.is_judged = False  # ours is only timed
+        our_ms = {name: ours for name, ours in trial.run(_ours).items() if name in ms}
 
     for name, yours in ms.items():
         ours = our_ms[name]
         print(f"  {name:10}yours {yours:.3f} ms, ours {ours:.3f} ms: {yours / ours:.3g} times ours")
-    print("Passed." if has_backward else "Passed. Only the forward pass was judged.")
+    print("Passed." if "backward" in ms else "Passed. Only the forward pass was judged.")
     return Verification(ms=ms, our_ms=our_ms)

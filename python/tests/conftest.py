@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_ref._judge import judge
+from flash_ref._check import check_attention
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -29,7 +29,6 @@ def with_gradients(function, *inputs):
 
 def assert_passes(results, inputs, **problem):
     """O, dQ, dK and dV, from Q, K, V and dO with their heads first, pass flash's own check."""
-    failure = judge(
-        dict(zip(["O", "dQ", "dK", "dV"], results, strict=True)), *inputs, **problem
-    ).failure
+    named = dict(zip(["O", "dQ", "dK", "dV"], results, strict=True))
+    failure = check_attention(named, *inputs, **problem)["failure"]
     assert not failure, failure

@@ -166,6 +166,36 @@ def test_merging_parts_gives_the_whole_and_its_gradients(randn):
     assert (results[0][:, 3] == 7).all()
 
 
+@pytest.mark.parametrize("bias", [-1e9, torch.finfo(torch.float32).min, 1e9])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_huge_bias_on_every_key_whole_or_merged(device, bias, parts):
+    """The weights are equal. The gradient at LSE adds P K = 0.5 to dQ."""
+    q, k, v = (
+        torch.tensor(values, device=device).view(1, -1, 1, 1).requires_grad_()
+        for values in ([0.0], [0.0, 1], [0.0, 4])
+    )
+    attend = partial(attention, q, bias=q.new_full([1], bias), return_lse=True)
+    o, lse = merge(*zip(*map(attend, k.chunk(parts, 1), v.chunk(parts, 1)), strict=True))
+    assert (o.item(), lse.item()) == pytest.approx((2, bias))
+    dq, dv = torch.autograd.grad(o, (q, v), retain_graph=True)
+    assert [dq.item(), *dv.flatten().tolist()] == pytest.approx([1, 0.5, 0.5])
+    assert torch.autograd.grad(lse, q)[0].item() == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("bias", [0, -3000])
+def test_shares_of_the_backward_add_up_under_a_large_bias(randn, bias):
+    q, k, v, d_o = (randn(1, 12, 2, 8) for _ in range(4))
+    masks = {"bias": q.new_full([1], bias)}
+    saved = attention(q, k, v, return_lse=True, **masks)
+    whole = attention_backward(q, k, v, *saved, d_o, **masks)
+    a, b = (
+        attention_backward(q, k[:, s], v[:, s], *saved, d_o, **masks)
+        for s in (slice(5), slice(5, 12))
+    )
+    shares = a[0] + b[0], torch.cat([a[1], b[1]], 1), torch.cat([a[2], b[2]], 1)
+    assert_close(shares, whole, atol=1e-5 + abs(bias) * 2**-22, rtol=0)  # LSE's own rounding
+
+
 def test_merge_by_hand():
     """Three packed rows: weights of 1 and 3, a part that saw nothing and left a NaN, and no key."""
     outputs = torch.tensor([[4, 2, torch.nan], [8, torch.nan, 1]]).half().view(2, 3, 1, 1)
@@ -276,8 +306,21 @@ def test_refusals(device, randn):
             call()
 
 
-@pytest.mark.parametrize("starts", [[0, 3, 2], [0, 2, 5], [1, 2, 4]])
-def test_bad_sequence_starts_are_refused_on_the_cpu(starts):
-    x, starts = torch.zeros(4, 1, 8), torch.tensor(starts)
-    with pytest.raises(ValueError, match="must rise from 0"):
-        attention(x, x, x, cu_seqlens_q=starts, cu_seqlens_k=starts)
+@pytest.mark.parametrize("starts", [[0, 6, 2, 8], [0, 3, 12]])
+def test_bad_sequence_starts_are_refused_on_the_cpu_and_give_nan_on_a_gpu(device, randn, starts):
+    inputs, starts = [randn(8, 2, 64, dtype=torch.half)] * 4, torch.tensor(starts, device=device)
+    packed = partial(attention, cu_seqlens_q=starts, cu_seqlens_k=starts)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=r"must rise,? from 0"):
+            packed(*inputs[:3])
+        with pytest.raises(ValueError, match="must rise from 0"):
+            packed(*inputs[:3], cu_seqlens_q=starts[:2] + 1, cu_seqlens_k=starts[:2])
+        packed = partial(packed, backend="emulated")
+    else:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [packed(*inputs[:3], return_lse=True)[1], *with_gradients(packed, *inputs)]
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert all(x.isnan().all() for x in results)

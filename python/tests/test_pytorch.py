@@ -15,7 +15,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flash_ref import attention, masked_softmax, scaled_dot_product_attention
+from flash_ref import (
+    attention,
+    attention_backward,
+    masked_softmax,
+    merge,
+    pattern,
+    scaled_dot_product_attention,
+)
 
 
 def all_three(x):
@@ -35,8 +42,8 @@ def test_opcheck(device, randn):
     torch.library.opcheck(ops.softmax_forward, (q, randn(2, 1, 1, 64) > 0, 2.0, False))
     q, k, v = q.detach(), k.detach(), v.detach()
     o, lse = ops.attention_forward(q, k, v, *settings)
-    torch.library.opcheck(ops.attention_backward, (q, k, v, o, lse, o, *settings))
-    torch.library.opcheck(ops.attention_backward, (q, k, v, o, lse, o, *settings, True, lse))
+    torch.library.opcheck(ops.attention_backward, (q, k, v, o, lse, o, *settings, None))
+    torch.library.opcheck(ops.attention_backward, (q, k, v, o, lse, o, *settings, lse))
     torch.library.opcheck(ops.softmax_backward, (q, o, 2.0, False))
 
 
@@ -47,6 +54,58 @@ def test_compiles_as_one_graph(randn, backend, dynamic):
     for seq in (20, 33) if dynamic else (20,):
         inputs = randn(2, seq, 3, 16), randn(2, 3, seq - 2, 16)
         assert_close(with_gradients(compiled, *inputs), with_gradients(all_three, *inputs))
+
+
+def windowed(x):
+    ranges, causal = pattern("sliding-window", x.shape[1], window=4, device=x.device)
+    return attention(x, x, x, ranges=ranges, causal=causal)
+
+
+def halves_and_their_backward(x):
+    o, lse = merge(*zip(*[attention(x, k, k, return_lse=True) for k in (x, 2 * x)], strict=True))
+    return attention_backward(x, x, x, o, lse, x)
+
+
+# A function, its inputs at size n, and the axis of each that is dynamic.
+EXPORTS = {
+    "causal over 12 keys": (
+        lambda q, k: scaled_dot_product_attention(q, k, k, is_causal=True),
+        lambda randn, n: (randn(2, 2, n, 8), randn(2, 2, 12, 8)),
+        (2, None),
+    ),
+    "12 rows over a masked cache": (
+        lambda q, k, mask: scaled_dot_product_attention(q, k, k, mask, is_causal=True),
+        lambda randn, n: (randn(2, 2, 12, 8), randn(2, 2, n, 8), randn(2, 1, 12, n) > 0),
+        (None, 2, 3),
+    ),
+    "sequences": (
+        lambda x, starts: attention(x, x, x, cu_seqlens_q=starts, cu_seqlens_k=starts),
+        lambda randn, n: (x := randn(60, 2, 8), 3 * torch.arange(n, device=x.device)),
+        (None, 0),
+    ),
+    "pattern": (windowed, lambda randn, n: (randn(2, n, 2, 8),), (1,)),
+    "merge": (halves_and_their_backward, lambda randn, n: (randn(2, n, 2, 8),), (1,)),
+    "batch": (all_three, lambda randn, n: (randn(n, 9, 3, 8),), (0,)),
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_with_a_dynamic_size(randn, name, strict):
+    function, inputs_at, axes = EXPORTS[name]
+
+    class Model(torch.nn.Module):
+        def forward(self, inputs):
+            return function(*inputs)
+
+    size = torch.export.Dim("size", min=2, max=100)
+    shapes = tuple(None if axis is None else {axis: size} for axis in axes)
+    program = torch.export.export(
+        Model(), (inputs_at(randn, 7),), dynamic_shapes=[shapes], strict=strict
+    )
+    for n in 2, 12, 19:
+        inputs = inputs_at(randn, n)
+        assert_close(program.module()(inputs), function(*inputs))
 
 
 def test_tracing_sees_the_operators(randn):

@@ -1,5 +1,7 @@
 """flash_ref.verify passes a right function, and names the cause of each planted fault."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as functional
@@ -71,6 +73,60 @@ def test_each_fault_gets_its_cause(device, fault, trial, cause):
     assert not result
     assert result.trial == trial
     assert cause in result.cause
+
+
+def pytorch(q, k, v, causal, scale):
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+
+
+@pytest.mark.parametrize("fault", ["cached", "never cleared"])
+@pytest.mark.parametrize(("seq", "trial"), [(128, "a second call"), (96, "the timed size")])
+def test_what_is_kept_from_an_earlier_call_is_caught(device, fault, seq, trial):
+    kept = {}
+
+    def attention(q, *rest):
+        o = pytorch(q, *rest)
+        if q.shape[2] != seq:
+            return o
+        buffer = kept.setdefault(q.data_ptr(), torch.zeros_like(o))
+        return buffer if fault == "cached" and buffer.any() else buffer.add_(o)
+
+    result = verify(attention, device=device, backward=False, **SMALL)
+    assert (result.trial, result.ms) == (trial, {})
+    assert "kept from" in result.cause
+
+
+@pytest.mark.parametrize("name", ["O", "dK"])
+def test_one_wrong_row_in_one_timed_call_is_caught(device, name):
+    calls = itertools.count()
+
+    def spoil(x):
+        wrong = x.shape[2] == SMALL["seq"] and next(calls) == 2
+        return x.index_add(2, x.new_tensor([50]).long(), 0.2 * x[:, :, 50:51]) if wrong else x
+
+    def attention(q, k, *rest):
+        if name == "O":
+            return spoil(pytorch(q, k, *rest))
+        k = k.clone()
+        k.register_hook(spoil)
+        return pytorch(q, k, *rest)
+
+    result = verify(attention, device=device, backward=name != "O", **SMALL)
+    assert (result.trial, result.fault.split()[0]) == ("the timed size", name)
+
+
+@needs_gpu
+def test_work_on_a_side_stream_is_waited_for_and_timed():
+    side, clocks = torch.cuda.Stream(), 10_000_000  # over 3 ms on any card
+
+    def attention(*arguments):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(clocks)
+            return pytorch(*arguments)
+
+    result = verify(attention, backward=False, **SMALL)
+    assert result, result.fault
+    assert result.ms["forward"] > 3 > 30 * result.our_ms["forward"]
 
 
 def test_a_function_with_no_backward_is_judged_forward(capsys):

@@ -54,7 +54,7 @@ def test_flashmask(device, randn, name, dim):
 def test_patterns_leave_their_share_visible():
     seq = 8192
     rows = torch.arange(4, seq, 8)
-    percents = [100, 50, 12, 18, 37, 40, 12, 43, 51, 22, 48, 100 * 19 / 48]  # the last on average
+    percents = [100, 50, 12, 18, 37, 40, 12, 43, 22, 51, 48, 100 * 19 / 48]  # the last on average
     for name, percent in zip(PATTERNS, percents, strict=True):
         columns = written_out.four_columns(*pattern(name, seq, seq), seq, seq)
         visible = 1 - written_out.is_hidden(columns, rows).float().mean().item()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_ref._judge import judge, judge_softmax
+from flash_ref._check import check_attention, check_softmax
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 ROWS, KEYS = torch.arange(40)[:, None], torch.arange(40)
@@ -24,15 +24,15 @@ def test_pytorchs_fused_cpu_kernel_passes(dtype, causal):
     o, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*qkv, is_causal=causal)
     dq, dk, dv = torch.autograd.grad(o, qkv, d_o)
     results = {"O": o, "LSE": lse, "dQ": dq, "dK": dk, "dV": dv}
-    verdict = judge(results, *qkv, d_o, causal=causal)
-    assert verdict.failure == ""
-    assert list(verdict.outputs) == list(results)
-    assert (verdict.rows, verdict.keys) == (verdict.all_rows, verdict.all_keys) == (600, 300)
+    verdict = check_attention(results, *qkv, d_o, causal=causal)
+    assert verdict["failure"] == ""
+    assert list(verdict["outputs"]) == list(results)
+    assert (verdict["rows"], verdict["keys"]) == ([600, 600], [300, 300])
 
     dk[0, 1, 77] *= 1.1
-    wrong = judge({"dK": dk.float()}, *qkv, d_o, causal=causal).outputs["dK"]
-    assert wrong.where == "batch 0, head 1, key 77"
-    assert wrong.error > wrong.limit
+    wrong = check_attention({"dK": dk.float()}, *qkv, d_o, causal=causal)["outputs"]["dK"]
+    assert wrong["where"] == "batch 0, head 1, key 77"
+    assert wrong["error"] > wrong["limit"]
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,11 @@ def test_masks_and_a_gradient_at_lse(mask, hidden):
     scores = (exact @ keys.mT * 32**-0.5).masked_fill(hidden, -torch.inf)
     o, d_lse = scores.softmax(-1) @ values, torch.randn(1, 4, 40)
     (dq,) = torch.autograd.grad((o, scores.logsumexp(-1)), exact, (d_o.double(), d_lse.double()))
-    assert judge({"O": o, "dQ": dq}, q, k, v, d_o, d_lse=d_lse, **mask).failure == ""
-    assert judge({"O": o, "dQ": dq}, q, k, v, d_o, **mask).failure.startswith("dQ is wrong")
-    assert judge({"O": o}, q, k, v).failure.startswith("O is wrong")
+    assert check_attention({"O": o, "dQ": dq}, q, k, v, d_o, d_lse=d_lse, **mask)["failure"] == ""
+    assert check_attention({"O": o, "dQ": dq}, q, k, v, d_o, **mask)["failure"].startswith(
+        "dQ is wrong"
+    )
+    assert check_attention({"O": o}, q, k, v)["failure"].startswith("O is wrong")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -62,8 +64,8 @@ def test_pytorchs_softmax_passes(dtype):
     hidden = SCATTERED[:, :32]
     y = x.requires_grad_().masked_fill(hidden, -torch.inf).softmax(-1)
     results = {"y": y, "dx": torch.autograd.grad(y, x, dy)[0]}
-    assert judge_softmax(results, x, dy, hidden=hidden).failure == ""
-    assert judge_softmax(results, x, dy).failure.startswith("y is wrong")
+    assert check_softmax(results, x, dy, hidden=hidden)["failure"] == ""
+    assert check_softmax(results, x, dy)["failure"].startswith("y is wrong")
 
 
 def test_results_that_cannot_be_judged_are_refused():
@@ -75,4 +77,4 @@ def test_results_that_cannot_be_judged_are_refused():
         ({"dQ": q}, "without the output's gradient"),
     ]:
         with pytest.raises(ValueError, match=message):
-            judge(results, q, k, v)
+            check_attention(results, q, k, v)
