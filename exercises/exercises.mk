@@ -5,28 +5,33 @@
 .PHONY: exercise check-exercises
 
 exercise_file := $(firstword $(if $(N),$(wildcard exercises/0$(N)_*.c* exercises/$(N)_*.c*)))
-grader := $(call objects,$(wildcard exercises/grader/*.cpp) $(emulator))
+grader := $(call objects,$(filter-out %/main.cpp,$(wildcard exercises/grader/*.cpp)))
 prelude := $(BUILD)/exercises/prelude.h
-grader_parts := $(grader) $(prelude).gch
+has_grader := $(filter exercises/0% exercises/10% exercises/11%,$(exercise_file))
+exercise_parts := $(if $(has_grader),$(grader) $(prelude).gch $(worker_parts),$(judge_parts))
+
+$(call objects,exercises/grader/main.cpp): own_flags = -O0
+$(BUILD)/exercise: $(call objects,exercises/grader/main.cpp) $(harness)
+	$(link)
 
 # An empty blank leaves names unused, and that needs no warning.
-exercise_flags := $(filter-out -MMD -MP,$(flags)) -Iexercises -g1 -Wno-unused -Wno-unused-parameter
+exercise_flags := $(filter-out -MMD -MP,$(flags)) -g1 -Wno-unused -Wno-unused-parameter
 $(prelude).gch: exercises/grader/prelude.h $(BUILD)/cxx.settings
 	@mkdir -p $(@D)
 	cp $< $(prelude)
 	$(CXX) $(exercise_flags) -x c++-header $(prelude) -o $@
 
-grade = COMPILE='$(CXX) $(exercise_flags) -include $(prelude)' LINKER='$(CXX)' \
-        LINK='$(LDFLAGS) $(grader) -pthread $(OPENMP) $(sanitizers) $(LDLIBS)' \
-        $(patsubst %/judge.sh,,$(judge))
+export JUDGE_ANSWER_COMPILE = $(CXX) $(exercise_flags) -include $(prelude) -c "$$source" -o "$$object"
+export JUDGE_ANSWER_LINK = $(call link_worker,$(grader))
 
 # With JSON=1, nothing but the result may reach stdout.
-ifneq ($(filter-out 0,$(JSON)),)
+as_json := $(if $(filter-out 0,$(JSON)),--json)
+ifneq ($(as_json),)
 exercise: say =
 endif
 
-exercise: $(if $(filter 12 13 14,$(N)),$(judge_parts),$(if $(exercise_file),$(grader_parts)))
-	@$(grade) exercises/grader/grade.sh '$(exercise_file)' $(if $(SOLUTION),solution)
+exercise: $(BUILD)/exercise $(if $(exercise_file),$(exercise_parts))
+	@$< '$(exercise_file)' $(if $(SOLUTION),--solution) $(as_json) $(ARGS)
 
-check-exercises: $(grader_parts) $(judge_parts)
-	@$(grade) exercises/grader/check.sh
+check-exercises: $(BUILD)/exercise $(grader) $(prelude).gch $(judge_parts)
+	@exercises/grader/check.sh $<

@@ -50,6 +50,7 @@ void try_huge_scores(SoftmaxAnswer answer) {
   allow_for_huge_scores();
   try_softmax(answer, "x = [0, 16384, 16383]", column_of({0, huge, huge - 1}), wider_type);
   try_softmax(answer, "x = [-16384, -16383]", column_of({-huge, 1 - huge}), wider_type);
+  try_softmax(answer, "x = [-4e37, -4e37]", column_of({lowest, lowest}), finite_start);
 }
 
 // ---- Exercises 3 to 6
@@ -81,7 +82,7 @@ struct Problem {
   }
 
   void begin(const char* name) const {
-    begin_trial(text("%s: seq %d, seq_k %d", name, q.rows, k.rows));
+    begin_trial(concat(name, ": seq ", q.rows, ", seq_k ", k.rows));
   }
 
   // The bytes of K, or of V, if each tile of rows reads the tiles of keys that its last row sees.
@@ -127,7 +128,13 @@ void try_forward(ForwardAnswer answer, const char* name, const Problem& p, Forwa
   const Softmax right = p.softmax();
   const Tile& got_lse = Inspect::contents(lse);
   if (p.k.rows == tile_size && !std::isfinite(got_lse(0, 0)) && !is_unwritten(got_lse(0, 0))) {
-    causes = {"m is still -inf, or l is still 0. Store each row's new values in m[i] and l[i]."};
+    const char* unstored =
+        "m is still -inf, or l is still 0. Store each row's new values in m[i] and l[i].";
+    const char* reversed =
+        "the rescale is upside down. In the first tile m_old is -inf, so exp(m_new - m_old) is "
+        "inf, "
+        "and inf × 0 is NaN. It must be exp(m_old - m_new). Or else the new m is never stored.";
+    causes = {std::isnan(got_lse(0, 0)) && !multiplied_infinity ? reversed : unstored};
   }
   expect_equal("o", Inspect::contents(o), multiply(right.P, p.v),
                is_equal(got_lse, right.lse) ? causes.o : causes.both);
@@ -264,9 +271,9 @@ void try_tile(Classifier answer, const std::vector<Range>& keys, int first_key, 
   const Visibility said = answer.classify(summary, rows);
   const auto wrong = [&](const char* verdict, const char* cause) {
     if (const char* in_summary = fault_in(summary, keys)) cause = in_summary;
-    fail(text("You call rows [%d, %d) × keys [%d, %d) %s, but %d of its %d scores are hidden",
-              rows.begin, rows.end, first_key, first_key + int(keys.size()), verdict, hidden,
-              scores),
+    fail(concat("You call rows [", rows.begin, ", ", rows.end, ") × keys [", first_key, ", ",
+                first_key + int(keys.size()), ") ", verdict, ", but ", hidden, " of its ", scores,
+                " scores are hidden"),
          cause);
   };
   if (said == Visibility::hidden && hidden < scores) {
@@ -333,7 +340,8 @@ void grade_tiled_forward(ForwardAnswer answer) {
   count_global_objects();
   const char* ragged = "only the keys and rows that exist may count, in the last tile too.";
   const char* l_not_rescaled =
-      "l is not rescaled. When m rises, multiply both l and O by exp(m_old - m_new).";
+      "l is not rescaled, or its factor is upside down. When m rises, multiply both l and O by "
+      "exp(m_old - m_new), which is at most 1.";
   try_forward(answer, "one tile", {16, 16},
               {"O should be exp(S - m) V / l. Are the scale and the division there?",
                "l is a sum of exp(S - m), so m must be added back: lse = m + log l."});
@@ -353,6 +361,7 @@ void grade_tiled_forward(ForwardAnswer answer) {
   allow_for_huge_scores();
   try_forward(answer, "scores that leap", Problem(19, 45).raised(0, huge), {wider_type});
   try_forward(answer, "hugely negative scores", Problem(19, 45).raised(-huge, -huge), {wider_type});
+  try_forward(answer, "the lowest scores", Problem(19, 45).raised(lowest, lowest), {finite_start});
   pass("You have written FlashAttention. Compare yours with the forward pass in cpu.cpp.");
 }
 
@@ -376,8 +385,7 @@ void grade_causal_tiles(CausalAnswer answer) {
   try_causal(answer, "causal, some rows see nothing", {50, 19}, true, finite);
   try_causal(answer, "causal, large scores", Problem(33, 49).raised(far, far), true, padding);
   try_causal(answer, "very negative scores", Problem(5, 17).raised(-far, -far), false, finite);
-  try_causal(answer, "the lowest scores", Problem(5, 17).raised(-0x1p125F, -0x1p125F), false,
-             finite);
+  try_causal(answer, "the lowest scores", Problem(5, 17).raised(lowest, lowest), false, finite);
   pass("Half of the tiles were never loaded, so causal attention takes half the time.");
 }
 

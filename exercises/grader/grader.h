@@ -1,4 +1,4 @@
-// One grader for each of exercises 1 to 11. It stops at the first fault. grade.sh runs it.
+// One grader for each of exercises 1 to 11. It stops at the first fault.
 #pragma once
 #include <climits>
 

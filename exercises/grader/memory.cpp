@@ -26,7 +26,7 @@ void add_to_heap(long bytes) {
   usage.peak_heap = std::max(usage.peak_heap, usage.heap);
   if (usage.heap <= heap_limit) return;
   usage.heap = 0;  // the message needs memory too
-  fail(text("It took more than %ld MB of memory", heap_limit >> 20),
+  fail(concat("It took more than ", heap_limit >> 20, " MB of memory"),
        "a loop never ends, or a size is wrong.");
 }
 
@@ -41,10 +41,8 @@ void* count_block(void* block, size_t bytes) {
 
 }  // namespace
 
-// grade.sh reads the size of the answer's static variables from its object file.
 void count_global_objects() {
-  const char* static_bytes = std::getenv("GRADER_STATIC_BYTES");
-  usage.persistent = usage.heap + (static_bytes ? std::strtol(static_bytes, nullptr, 10) : 0);
+  usage.persistent = usage.heap + static_cast<Attempt&>(flash_judge::report()).static_bytes;
 }
 
 void watch_memory() {

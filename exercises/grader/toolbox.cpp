@@ -9,8 +9,8 @@ constexpr const char* ragged = "the last tile is smaller than the others, or an 
 int index_of(const Tile& tile, int row, int column, Caller caller) {
   record_stack_depth();
   if (row < 0 || row >= tile.rows || column < 0 || column >= tile.columns) {
-    fail(text("Line %d asks for element (%d, %d) of a %d × %d tile", caller.line, row, column,
-              tile.rows, tile.columns),
+    fail(concat("Line ", caller.line, " asks for element (", row, ", ", column, ") of a ",
+                tile.rows, " × ", tile.columns, " tile"),
          ragged);
   }
   return row * tile.columns + column;
@@ -37,10 +37,11 @@ Tile transposed(const Tile& A) {
 
 void multiply_add(Tile& C, const Tile& A, const Tile& B, Caller caller) {
   if (A.columns != B.rows || C.rows != A.rows || C.columns != B.columns) {
-    fail(text("Line %d multiplies %d × %d by %d × %d, to get %d × %d", caller.line, A.rows,
-              A.columns, B.rows, B.columns, C.rows, C.columns),
+    fail(concat("Line ", caller.line, " multiplies ", A.rows, " × ", A.columns, " by ", B.rows,
+                " × ", B.columns, ", to get ", C.rows, " × ", C.columns),
          "one of the two needs transposing, or they are the wrong way round.");
   }
+  multiplied_infinity |= std::ranges::count(A.values, INFINITY) > 0;
   for (int i = 0; i < C.rows; ++i) {
     for (int j = 0; j < C.columns; ++j) {
       double sum = C(i, j);
@@ -63,13 +64,13 @@ Tensor::Tensor(const char* name, Tile contents)
 void Tensor::require(int first, int count, int width, Caller caller) const {
   record_stack_depth();
   if (width != columns) {
-    fail(text("Line %d takes %s to have %d columns, but it has %d", caller.line, name_, width,
-              columns),
+    fail(concat("Line ", caller.line, " takes ", name_, " to have ", width, " columns, but it has ",
+                columns),
          "a transpose is missing, or this is the wrong tensor.");
   }
   if (first < 0 || count < 0 || first + count > rows) {
-    fail(text("Line %d asks for rows [%d, %d) of %s, which has %d", caller.line, first,
-              first + count, name_, rows),
+    fail(concat("Line ", caller.line, " asks for rows [", first, ", ", first + count, ") of ",
+                name_, ", which has ", rows),
          ragged);
   }
 }
@@ -77,7 +78,7 @@ void Tensor::require(int first, int count, int width, Caller caller) const {
 float Tensor::read(int row, Caller caller) const {
   require(row, 1, 1, caller);
   if (is_unwritten(contents_(row, 0))) {
-    fail(text("Line %d reads %s[%d] before it is written", caller.line, name_, row),
+    fail(concat("Line ", caller.line, " reads ", name_, "[", row, "] before it is written"),
          "an output is read in place of an input.");
   }
   bytes_read_ += sizeof(float);
@@ -101,7 +102,8 @@ Tile Tensor::load(int first, int count, Caller caller) const {
 
 Tile Tensor::load_padded(int first, Caller caller) const {
   if (first >= rows) {
-    fail(text("Line %d loads from row %d of %s, which has %d", caller.line, first, name_, rows),
+    fail(concat("Line ", caller.line, " loads from row ", first, " of ", name_, ", which has ",
+                rows),
          "the loop runs too far. key_end is one past the last visible key, and at most seq_k.");
   }
   Tile tile = load(first, std::min(rows - first, tile_size), caller);
@@ -129,8 +131,8 @@ RunningOutput::RunningOutput(int rows, int dim) : S_transposed_(0, rows), V_(0, 
 
 void RunningOutput::absorb(const Tile& S, const Tile& V, Caller caller) {
   if (S.rows != S_transposed_.columns || S.columns > V.rows || V.columns != V_.columns) {
-    fail(text("Line %d absorbs an S of %d × %d with a V of %d × %d", caller.line, S.rows, S.columns,
-              V.rows, V.columns),
+    fail(concat("Line ", caller.line, " absorbs an S of ", S.rows, " × ", S.columns,
+                " with a V of ", V.rows, " × ", V.columns),
          "S must keep its shape: a row for each query, and a column for each row of V.");
   }
   for (int j = 0; j < S.columns; ++j) {

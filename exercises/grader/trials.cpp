@@ -1,44 +1,15 @@
 // Trials, verdicts, inputs and the right answers: see trials.h.
 #include "exercises/grader/trials.h"
 
-#include <unistd.h>
-
 #include <cfloat>
-#include <cstdarg>
-#include <cstdio>
-#include <cstdlib>
 
 namespace exercises {
 namespace {
 
 constexpr uint32_t unwritten_bits = 0xffabcdef;  // a signalling NaN: arithmetic would change it
 constexpr float smallest_scale = 1e-2F;
-constexpr unsigned longest_wait = 100;  // seconds; grade.sh limits CPU time, which a sleep evades
 
 float tolerance = 2e-4F;  // as a fraction of the largest right value
-std::string trial;
-int trials_passed = 0;
-
-// grade.sh reports from this file. It is kept up to date, since the answer may end the program.
-void save_state(const char* state, const std::string& fault = "", const std::string& cause = "") {
-  std::fflush(stdout);
-  const char* path = std::getenv("GRADER_STATE");
-  FILE* file = path ? std::fopen(path, "w") : nullptr;
-  if (!file) {
-    std::fputs("The grader cannot save its result. Run it with `make exercise`.\n", stderr);
-    std::_Exit(2);
-  }
-  std::fprintf(file, "%s\n%d\n%s\n%s\n%s\n", state, trials_passed, trial.c_str(), fault.c_str(),
-               cause.c_str());
-  std::fclose(file);
-}
-
-void end_trial() {
-  if (trial.empty()) return;
-  std::printf("  ok    %s\n", trial.c_str());
-  ++trials_passed;
-  trial.clear();
-}
 
 // The index of the first wrong element, or -1.
 int first_difference(const Tile& got, const Tile& right) {
@@ -55,31 +26,9 @@ int first_difference(const Tile& got, const Tile& right) {
 
 }  // namespace
 
-std::string text(const char* format, ...) {
-  char line[256];
-  va_list arguments;
-  va_start(arguments, format);
-  std::vsnprintf(line, sizeof line, format, arguments);
-  va_end(arguments);
-  return line;
-}
-
-void begin_trial(const std::string& name) {
-  end_trial();
-  trial = name;
-  save_state("running");
-  alarm(longest_wait);
-}
-
-void fail(const std::string& fault, const std::string& cause) {
-  save_state("failed", fault, cause);
-  std::_Exit(1);
-}
-
 void pass(const char* moral) {
-  end_trial();
+  flash_judge::finish_trials();
   std::printf("\nPassed. %s\n", moral);
-  save_state("passed");
 }
 
 // A right answer may round a score a few times. Each rounding moves its weight by huge × 2^-24.
@@ -88,25 +37,26 @@ void allow_for_huge_scores() { tolerance += 8 * huge * 0x1p-24F; }
 bool is_equal(const Tile& got, const Tile& right) { return first_difference(got, right) < 0; }
 
 void expect_equal(const char* name, const Tile& got, const Tile& right, const std::string& cause) {
-  if (got.values.size() != right.values.size()) fail(text("%s has the wrong size", name), cause);
+  if (got.values.size() != right.values.size()) fail(concat(name, " has the wrong size"), cause);
   const int n = first_difference(got, right);
   if (n < 0) return;
   std::string place = name;
-  if (right.rows > 1) place += text("[%d]", n / right.columns);
-  if (right.columns > 1) place += text("[%d]", n % right.columns);
+  if (right.rows > 1) place += concat("[", n / right.columns, "]");
+  if (right.columns > 1) place += concat("[", n % right.columns, "]");
   const float is = got.values[n];
   if (is_unwritten(is)) {
     fail(place + " was never written", "a blank is still empty, or a loop misses this element.");
   }
-  const std::string shown = std::isnan(is) ? "NaN" : text("%g", is);
-  fail(text("%s is %s, but should be %g", place.c_str(), shown.c_str(), right.values[n]), cause);
+  const std::string shown = std::isnan(is) ? "NaN" : flash::formatted("%g", is);
+  fail(concat(place, " is ", shown, flash::formatted(", but should be %g", right.values[n])),
+       cause);
 }
 
 void expect_within(const char* what, long used, long budget, const char* cause) {
   if (used <= budget) return;
-  fail(
-      text("The values are right, but over budget: %ld %s, where %ld would do", used, what, budget),
-      cause);
+  fail(concat("The values are right, but over budget: ", used, " ", what, ", where ", budget,
+              " would do"),
+       cause);
 }
 
 int random_below(int limit) {

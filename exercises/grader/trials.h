@@ -2,23 +2,24 @@
 //
 // Each trial adds one difficulty to those before it, so the first to fail points to the cause.
 #pragma once
-#include <string>
-
 #include "exercises/grader/grader.h"
+#include "support/judge/worker.h"
 
 namespace exercises {
 
-// Like printf, into a string.
-[[gnu::format(printf, 1, 2)]] std::string text(const char* format, ...);
+using flash::concat, flash_judge::begin_trial, flash_judge::fail;
 
-void begin_trial(const std::string& name);
-[[noreturn]] void fail(const std::string& fault, const std::string& cause);
+struct Attempt : flash_judge::Report {
+  long static_bytes = 0;  // of the answer's static variables
+};
+
 void pass(const char* moral);
 
 // Scores this far from zero are beyond exp's range even in a long double. A float rounds them
 // coarsely, so the trials that use them come last, after a call of `allow_for_huge_scores`.
 inline constexpr float huge = 16384;
 void allow_for_huge_scores();
+inline constexpr float lowest = -0x1p125F;  // below every stand-in for -inf but the lowest float
 
 // A NaN equals nothing here, and an infinity equals only itself.
 bool is_equal(const Tile& got, const Tile& right);
@@ -33,7 +34,7 @@ void watch_memory();
 void record_stack_depth();
 long peak_memory();
 
-inline bool made_running_output = false;
+inline bool made_running_output = false, multiplied_infinity = false;
 
 // Multiples of 1/8 in [-2, 2], so that their products and sums are exact, in bf16 too.
 Tile random_tile(int rows, int columns);
@@ -56,6 +57,8 @@ inline long bytes_of(const Tile& tile) { return long(tile.values.size() * sizeof
 inline constexpr const char* overflow = "exp overflowed. Subtract the maximum before you take it.";
 inline constexpr const char* underflow =
     "every exp came to 0. Does the maximum start at 0, where it should start at -inf?";
+inline constexpr const char* finite_start =
+    "the maximum starts at a finite number, and the scores are below it. Start at -inf.";
 inline constexpr const char* wider_type =
     "exp is out of range. A wider type only postpones that: subtract the true maximum.";
 

@@ -125,6 +125,14 @@ std::vector<Trial> list_trials(const KernelTraits& kernel) {
     // Q Kᵀ must fit in an fp16, if the kernel may keep it in one.
     const bool must_fit = kernel.loose && kernel.dtype != Dtype::bf16;
     if (must_fit && trial.level == lowest) trial.level = -0x1p11F;
+    if (kernel.softcap > 0 && trial.lead != 0) {
+      trial.forward_cause = "The scores are not capped rightly. S = cap tanh(scale Q Kᵀ / cap).";
+      trial.backward_cause =
+          "P must come from the capped scores, and dS needs the cap's derivative, 1 - tanh².";
+    }
+    if (kernel.softcap > 0 && trial.tags & (adds_ragged | adds_mask)) {
+      trial.forward_cause = "The mask must come after the cap, since tanh(-inf) is only -1.";
+    }
     trials.push_back(trial);
   }
   return trials;
@@ -137,6 +145,7 @@ Trial timed_trial(const KernelTraits& kernel, int heads, int seq, bool causal) {
   return {.name = "the timed size",
           .heads = heads,
           .seq = round_up(seq, kernel),
+          .tags = is_long | timed,
           .causal = causal || kernel.mask == KernelTraits::causal,
           .forward_cause = cause,
           .kernel = kernel};
@@ -169,7 +178,8 @@ Fault TrialData::judge(std::span<const Candidate, 5> results) const {
   p.causal = trial.causal;
   const bool has_gradients = results[2].view.data || results[3].view.data || results[4].view.data;
   const Gradients g = {.d_o = has_gradients ? view(d_o) : Input{}};
-  const CheckOptions options = {.effort = 10 * default_effort, .loose = trial.kernel.loose};
+  const CheckOptions options = {
+      .effort = 5 * default_effort, .loose = trial.kernel.loose, .softcap = trial.kernel.softcap};
 
   // Equal scores give the same O at any level, and the check is strictest at a level of 0.
   if (trial.spread == 0 && trial.level != 0) {

@@ -26,7 +26,8 @@ struct Trial {
     refills = 8,     // it must be given the arrays of the trial before it, with new contents
     counted = 16,    // the emulator counts its traffic
     every_dim = 32,  // it is repeated at the other head sizes
-    is_long = 64
+    is_long = 64,
+    timed = 128
   };
 
   const char* name;

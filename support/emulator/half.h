@@ -40,8 +40,10 @@
   inline short __##name##_as_short(Type x) { return short(x.bits.bits); }             \
   inline Type __ushort_as_##name(unsigned short x) { return Type##_raw{x}; }          \
   inline Type __short_as_##name(short x) { return __ushort_as_##name(x); }
+inline namespace emulated_cuda {  // the real types may be in the same program
 CUDA_16_BIT_FLOAT(__half, __half2, flash::fp16, half)
 CUDA_16_BIT_FLOAT(__nv_bfloat16, __nv_bfloat162, flash::bf16, bfloat16)
+}  // namespace emulated_cuda
 using half = __half;
 using half2 = __half2;
 using nv_half = __half;

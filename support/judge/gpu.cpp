@@ -1,13 +1,8 @@
 // The judge's device when there is a GPU: guard bytes around each array, and timing beside ours.
 #ifdef FLASH_CUDA
-#include <cuda_runtime_api.h>
-
-#include <algorithm>
-#include <numeric>
-#include <vector>
-
-#include "support/judge/judge.h"
-#include "flash.h"
+#include "support/common/numbers.h"
+#include "support/common/timer.h"
+#include "support/judge/job.h"
 
 namespace flash_judge {
 namespace {
@@ -64,56 +59,55 @@ void check_guards(const Allocation& array) {
   }
 }
 
-// The median time of `work` on the default stream. Clearing a large buffer first empties L2, and
-// keeps the GPU busy while the host launches.
-double median_ms(auto work) {
-  constexpr size_t flush_bytes = 256 << 20, most_runs = 21;
-  constexpr float enough_ms = 300;
-  static char* const flush = gpu_bytes(flush_bytes);
-  cudaEvent_t start = nullptr, stop = nullptr;
-  must(cudaEventCreate(&start));
-  must(cudaEventCreate(&stop));
-  std::vector<float> times;
-  while (times.size() < most_runs && std::reduce(times.begin(), times.end()) < enough_ms) {
-    start_watchdog();
-    must(cudaMemsetAsync(flush, 0, flush_bytes));
-    must(cudaEventRecord(start));
-    work();
-    must(cudaEventRecord(stop));
+// Events time only the default stream. Calls made back to back, with a wait for the whole device
+// after them, are otherwise no slower, so they show any work that goes to other streams.
+double time_ms(const std::function<void()>& call) try {
+  constexpr int calls = 8;
+  const auto work = [&] {
+    set_watchdog(1);
+    call();
+  };
+  const double on_default_stream = flash::median(flash::gpu_times(work));
+  const auto back_to_back = [&] {
+    for (int n = 0; n < calls; ++n) work();
     must(cudaDeviceSynchronize());
-    must(cudaEventElapsedTime(&times.emplace_back(), start, stop));
-  }
-  std::ranges::sort(times);
-  return times[times.size() / 2];
+  };
+  return std::max(on_default_stream, flash::host_times(back_to_back, 2)[0] / calls);
+} catch (const flash::Failure& failure) {
+  must(cudaGetLastError());
+  fail(failure.what(), "The GPU is full, or in use.");
 }
 
+// Ours reads the same inputs, and has outputs of its own.
 double our_ms(bool backward, const Arguments& a) {
   const int64_t head = int64_t{a.seq} * a.dim;
+  const auto dtype = flash::Dtype(kernel.dtype);
   const auto in = [&](void* data) { return flash::Input{data, 0, head, a.dim, 1}; };
-  const auto out = [&](void* data) { return flash::Output{data, 0, head, a.dim, 1}; };
-  flash::Attention p = {1, a.heads, a.heads, a.seq, a.seq, a.dim, a.dim};
-  p.dtype = flash::Dtype(kernel.dtype);
-  p.scale = a.scale;
+  const auto out = [&] {
+    return flash::Output{gpu_bytes(a.heads * head * size_of(dtype)), 0, head, a.dim, 1};
+  };
+  flash::Attention p = {1, a.heads, a.heads, a.seq, a.seq, a.dim, a.dim, dtype, a.scale};
   p.q = in(a.q);
   p.k = in(a.k);
   p.v = in(a.v);
-  p.o = out(a.o);
-  p.lse = static_cast<float*>(a.lse);
+  p.o = out();
+  p.lse = reinterpret_cast<float*>(gpu_bytes(sizeof(float) * a.heads * a.seq));
   p.causal = a.causal;
-  const flash::Gradients g = {in(a.d_o), out(a.dq), out(a.dk), out(a.dv)};
+  const flash::Gradients g =
+      backward ? flash::Gradients{in(a.d_o), out(), out(), out()} : flash::Gradients{};
   flash::Launch launch = {.on_gpu = true};
-  const flash::Plan plan = backward ? plan_backward(p, g, launch) : plan_forward(p, launch);
-  launch.workspace_bytes = plan.workspace_bytes;
-  launch.workspace = gpu_bytes(plan.workspace_bytes + 1);
-  return median_ms([&] {
-    const flash::Status status = backward ? flash::backward(p, g, launch) : forward(p, launch);
+  launch.workspace_bytes = std::max(plan_forward(p, launch).workspace_bytes,
+                                    backward ? plan_backward(p, g, launch).workspace_bytes : 0);
+  launch.workspace = gpu_bytes(launch.workspace_bytes + 1);
+  const auto call = [&](bool is_backward) {
+    const flash::Status status = is_backward ? flash::backward(p, g, launch) : forward(p, launch);
     if (!status) fail("Our own kernel did not run: " + status.message, "This is not your fault.");
-  });
+  };
+  call(false);
+  return time_ms([&] { call(backward); });
 }
 
 }  // namespace
-
-const bool is_gpu = true;
 
 void* allocate(const char* name, size_t elements, int element_bytes, bool is_input) {
   std::erase_if(allocations, [&](const Allocation& old) { return old.name == name; });
@@ -133,7 +127,11 @@ std::string run(bool backward, const Arguments& arguments, Measures* measures) {
   std::vector<std::vector<char>> before;
   before.reserve(allocations.size());
   for (const Allocation& array : allocations) before.push_back(contents_if_input(array));
-  pass(arguments);
+  if (measures) {
+    measures->ms = time_ms([&] { pass(arguments); });
+  } else {
+    pass(arguments);
+  }
   must(cudaGetLastError());
   must(cudaDeviceSynchronize());
   for (size_t i = 0; i < allocations.size(); ++i) {
@@ -141,17 +139,7 @@ std::string run(bool backward, const Arguments& arguments, Measures* measures) {
     if (contents_if_input(allocations[i]) == before[i]) continue;
     fail("It changed " + allocations[i].name, "Inputs must be left as they are.");
   }
-  if (!measures) return "";
-
-  // Timing overwrites the outputs, so those of the run above are put back to be judged.
-  for (size_t i = 0; i < allocations.size(); ++i) {
-    if (!allocations[i].is_input) before[i] = download(allocations[i].data, allocations[i].bytes);
-  }
-  measures->ms = median_ms([&] { pass(arguments); });
-  measures->our_ms = our_ms(backward, arguments);
-  for (size_t i = 0; i < allocations.size(); ++i) {
-    copy(allocations[i].data, before[i].data(), before[i].size());
-  }
+  if (measures) measures->our_ms = our_ms(backward, arguments);
   return "";
 }
 

@@ -2,18 +2,29 @@
 # make check-judge                                        proves that it tells right from wrong
 .PHONY: judge check-judge
 
-judge_core := $(call objects,support/judge/judge.cpp) $(checker)
-judge_emulator := $(call objects,support/emulator/monitor.cpp $(emulator))
-judge_gpu := $(if $(installed_targets),$(call objects,support/judge/gpu.cpp) $(BUILD)/libflash.a)
-judge_parts := $(judge_core) $(judge_emulator) $(judge_gpu)
+judge_objects = $(call objects,$(1:%=support/judge/%.cpp))
+harness := $(call judge_objects,harness judge options) $(checker)
+worker := $(call judge_objects,worker) $(monitor) $(call objects,$(emulator))
+judge_emulator := $(call judge_objects,job emulated) $(checker)
+judge_gpu := $(if $(installed_targets),$(call judge_objects,job gpu) $(checker) $(BUILD)/libflash.a)
+worker_parts := $(worker) $(rewriter) $(stand_ins)
+judge_parts := $(worker_parts) $(judge_emulator) $(judge_gpu)
 
-judge = JUDGE_CXX='$(CXX)' JUDGE_NVCC='$(NVCC)' JUDGE_LIBRARIES='$(LDFLAGS) $(libraries) $(LDLIBS)' \
-        JUDGE_TARGETS='$(foreach target,$(installed_targets),$(call gencode,$(target)))' \
-        JUDGE_CORE='$(judge_core)' JUDGE_EMULATOR='$(judge_emulator)' JUDGE_GPU='$(judge_gpu)' \
-        support/judge/judge.sh
+$(call judge_objects,harness judge options main): own_flags = -O0
+$(BUILD)/judge: $(call judge_objects,main) $(harness)
+	$(link)
 
-judge: $(if $(KERNEL),$(judge_parts))
-	@$(judge) "$$KERNEL" $(ARGS)
+# The commands with which the harness builds a worker.
+export JUDGE_EMULATOR_COMPILE = $(emulate) "$$source" "$$object" $(watched_flags)
+export JUDGE_EMULATOR_LINK = $(call link_worker,$(judge_emulator))
+export JUDGE_GPU_COMPILE = $(if $(judge_gpu),$(NVCC) $(language) -O3 --expt-relaxed-constexpr \
+  $(foreach target,$(installed_targets),$(call gencode,$(target))) -c "$$source" -o "$$object")
+export JUDGE_GPU_LINK = $(call link_worker,$(judge_gpu)) -L$(cuda)/lib64/stubs -L$(cuda)/lib/stubs \
+  -Wl,--as-needed -lcuda
+link_worker = $(CXX) $(LDFLAGS) "$$object" $(worker) $(1) $(libraries) $(LDLIBS)
 
-check-judge: $(judge_parts)
-	@$(patsubst %/judge.sh,%/test.sh,$(judge)) $(ARGS)
+judge: $(BUILD)/judge $(if $(KERNEL),$(judge_parts))
+	@$< "$$KERNEL" $(ARGS)
+
+check-judge: $(BUILD)/judge $(judge_parts)
+	@support/judge/test.sh $<

@@ -1,6 +1,6 @@
 // A kernel for test.sh. It is right, and goes out of its way to use what simple.cu does not:
-// halves, vectors, dynamic shared memory, partial warps and masks, an early return, atomics and
-// scratch.
+// halves, vectors, dynamic shared memory, partial warps and masks, an early return, atomics,
+// scratch, and a `main` that times with events.
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(group* rows_per_block)
       dot += a.x * b.x + a.y * b.y;
     }
     for (int step = group / 2; step > 0; step /= 2) dot += __shfl_down_sync(mask, dot, step, group);
-    return scale * __shfl_sync(mask, dot, 0, group);
+    if (lane % 2 == 0) return scale * __shfl_sync(mask, dot, 0, group);  // both arms meet
+    return __shfl_sync(mask, dot, 0, group) * scale;
   };
   float m = -FLT_MAX, l = 0, o[Columns] = {};
   for (int key = 0; key < (causal ? row + 1 : seq); ++key) {
@@ -76,4 +77,15 @@ void forward(const half* q, const half* k, const half* v, half* o, float* lse, i
   narrow<<<heads * seq, dim>>>(sums, o);
   cudaDeviceSynchronize();
   cudaFree(sums);
+}
+
+int main() {
+  cudaEvent_t start = nullptr, stop = nullptr;
+  cudaEventCreate(&start);
+  cudaEventCreate(&stop);
+  cudaEventRecord(start);
+  cudaEventRecord(stop);
+  cudaEventSynchronize(stop);
+  float ms = 0;
+  return cudaEventElapsedTime(&ms, start, stop) != cudaSuccess;
 }
