@@ -2,6 +2,7 @@
 #include <csignal>
 #include <utility>
 
+#include "support/cli/ladder.h"
 #include "support/cli/load.h"
 #include "support/cli/measure.h"
 #include "support/cli/options.h"
@@ -34,11 +35,10 @@ void run_once(const Options& options) {
                         : judge(w, loaded.candidates, options.sample ? default_effort : INFINITY)};
   if (!options.out.empty()) save(w.slots(), loaded.form, options.out);
 
-  // When hopper is chosen, cuda runs too: its kernels are the ones that most people will read.
-  if (options.backend == Backend::automatic && chosen.backend == Backend::hopper && !options.json) {
-    Plan beside = plan(w, Backend::cuda);
-    beside.reason = "flash.cu and backward.cu, for comparison";
-    if (beside.status) report.results.push_back(measure(w, beside, options.iters, default_effort));
+  if constexpr (is_attention<decltype(w.p)>) {
+    const Result& library = report.results[0];
+    if (options.ladder || ends_with_ladder(w, library, options))
+      report.ladder = climb(w, library, options);
   }
   print(report_text(report, options));
   require_pass(report);
@@ -99,6 +99,7 @@ void sweep(Options options) {
 void run(const Options& options) {
   if (options.help) return print(help_text());
   if (options.version) return print(concat("flash ", version, "\n"));
+  if (options.ladder) return run_once<AttentionWorkload>(for_ladder(options));
   if (options.op == Op::softmax) {
     return options.sweep ? sweep<SoftmaxWorkload>(options) : run_once<SoftmaxWorkload>(options);
   }

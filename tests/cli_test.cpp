@@ -168,6 +168,37 @@ TEST_CASE("flash: --sweep and --show-mask") {
   CHECK(has(picture.out, ". skipped 7   + partial 6   # whole 3"));
 }
 
+TEST_CASE("flash: --ladder counts what each idea saves, on the emulator") {
+  const Run run("--ladder --backend emulated --seq 200 --causal --json");
+  run.check_report({R"("seq": 200)", R"("file": "backward.cu")", R"("file": "hopper.cu")"});
+  CHECK(!has(run.out, R"("passed": false)"));
+  const auto count = [&](const std::string& idea, const std::string& key) {
+    const size_t step = run.out.find(R"("idea": ")" + idea);
+    REQUIRE(step != std::string::npos);
+    return std::stoll(run.out.substr(run.out.find('"' + key + '"', step) + key.size() + 3));
+  };
+  for (const char* idea : {"textbook", "tensor cores", "TMA", "the library"}) {
+    const int element_bytes = idea == std::string("textbook") ? 4 : 2;
+    CHECK(count(idea, "global_bytes_written") >= 200 * (64 * element_bytes + 4));  // O and LSE
+    CHECK((count(idea, "mma") > 0) == (element_bytes == 2));
+  }
+  CHECK(count("tensor cores", "bank_conflicts") > 0);
+  CHECK(count("a swizzle", "bank_conflicts") == 0);
+  CHECK(count("a swizzle", "overlapped_mma") == 0);
+  CHECK(count("copies overlap", "overlapped_mma") > 0);
+}
+
+TEST_CASE("flash: --ladder's tables, on the GPU if there is one") {
+  Run("--ladder --seq 70")
+      .check_report(
+          {"ladder, forward", "ladder, backward", "  simple.cu ", "the library", "PASSED"});
+  Run("--seq 8 --backend cpu --iters 0").check_report({"--ladder shows"});
+  for (const char* flags : {"--dtype fp16", "--dim 32", "--scale -1", "--kv-heads 4", "--seq-k 9",
+                            "--mask document", "--bias padding"}) {
+    Run(concat("--ladder ", flags)).check_error(2, "the lessons, which take bf16");
+  }
+}
+
 TEST_CASE("flash: --show-mask judges a dense mask or bias by its values") {
   // The second tile of rows is one row. It sees the first 128 keys, and half of the next 128.
   const auto draw = [](const char* name, const char* type, double hidden, double shown) {

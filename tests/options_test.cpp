@@ -91,6 +91,8 @@ TEST_CASE("options: flags that contradict one another, or would do nothing") {
   check_refused("--mask sliding-window --docs 4", "has no documents");
   check_refused("--sweep --in here", "--sweep");
   check_refused("--show-mask --out there", "--show-mask");
+  check_refused("--ladder --out there", "--ladder makes its own");
+  check_refused("--ladder --op softmax", "--ladder climbs");
   check_refused("--sample", "only --check");
   check_refused("--check theirs", "give --in");
   for (const char* flag : {"--out b", "--sweep", "--show-mask", "--backend cpu", "--iters 1"}) {

@@ -2,6 +2,7 @@
 // pay for the standard headers again, which takes three times as long in all.
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "support/cli/folder.cpp"
+#include "support/cli/ladder.cpp"
 #include "support/cli/load.cpp"
 #include "support/cli/machine.cpp"
 #include "support/cli/measure.cpp"

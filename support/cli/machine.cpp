@@ -159,7 +159,13 @@ Device look_for_gpu() {
   cudaError_t error = cudaGetDevice(&device);
   if (error == cudaSuccess) error = cudaGetDeviceProperties(&properties, device);
   if (error != cudaSuccess) return {false, concat("no usable GPU: ", cudaGetErrorString(error))};
-  return {true, properties.name, gpu_bytes_free, gpu_allocate, gpu_copy, times_on_gpu};
+  return {true,
+          properties.name,
+          gpu_bytes_free,
+          gpu_allocate,
+          gpu_copy,
+          times_on_gpu,
+          10 * properties.major + properties.minor};
 }
 #else
 Device look_for_gpu() { return {false, "this build has no GPU code, as it was made without nvcc"}; }

@@ -21,6 +21,7 @@ struct Device {
   void (*copy)(char* to, const char* from, size_t bytes, void* stream);
   // The milliseconds of each run of `work`. By default, there are enough runs for a median.
   std::vector<double> (*times)(const Work& work, std::optional<int> runs);
+  int sm = 0;  // a GPU's compute capability: 90 is sm_90
 };
 const Device& host();
 const Device& find_gpu();

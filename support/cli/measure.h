@@ -3,6 +3,7 @@
 #pragma once
 #include "support/check/check.h"
 #include "support/cli/options.h"
+#include "support/emulator/machine.h"
 
 namespace flash::cli {
 
@@ -10,7 +11,7 @@ struct Measurement {
   double work = 0;  // FLOPs for attention, and bytes that must move for softmax
   int runs = 0;     // 0 if it was not timed, and then the median is the time of the checked run
   double median_ms = 0, p99_ms = 0;
-  Traffic traffic;  // on the emulator
+  emulated::Counts traffic;  // on the emulator
 
   void record(const std::vector<double>& sorted_times);
 };

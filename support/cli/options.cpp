@@ -55,6 +55,8 @@ std::vector<Flag> flags_of(Options& o) {
       {"--layout", "NAME", "the order of the axes: bshd (the default), bhsd or bhds",
        into(o.layout)},
       {"--sweep", "", "a table of every back end, over lengths up to --seq", into(o.sweep)},
+      {"--ladder", "", "each step from simple.cu to the library, and what its idea gains",
+       into(o.ladder)},
       {"--show-mask", "", "draw which tiles are skipped, partly masked or whole",
        into(o.show_mask)},
       {"--json", "", "print one JSON object in place of the report", into(o.json)},
@@ -84,6 +86,16 @@ void refuse_conflicts(const Options& o) {
     refuse("--sweep makes its own inputs and keeps no results: drop --in, --out and --show-mask");
   }
   if (o.show_mask && !o.out.empty()) refuse("--show-mask computes nothing: drop --out");
+  if (o.ladder && (o.sweep || o.show_mask || !o.in.empty() || !o.out.empty())) {
+    refuse(
+        "--ladder makes its own inputs and keeps no results: drop --in, --out, --sweep and "
+        "--show-mask");
+  }
+  if (o.ladder &&
+      (o.op == Op::softmax || o.backend == Backend::cpu || o.backend == Backend::simple)) {
+    refuse(
+        "--ladder climbs to attention on auto, cuda, hopper or emulated: drop --op or --backend");
+  }
   if (o.op == Op::attention) return;
   if (o.backend == Backend::hopper || o.backend == Backend::simple) {
     refuse("softmax has no ", name_of(o.backend), " back end: use --backend cuda");

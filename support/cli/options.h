@@ -22,7 +22,7 @@ struct Options {
   uint64_t seed = 0;
   std::string in, out, check;
   Layout layout = Layout::bshd;
-  bool sample = false, json = false, sweep = false, show_mask = false, help = false,
+  bool sample = false, json = false, sweep = false, ladder = false, show_mask = false, help = false,
        version = false;
 };
 

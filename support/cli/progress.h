@@ -8,7 +8,7 @@
 
 namespace flash::cli {
 
-struct Step {
+struct Progress {
   using Clock = std::chrono::steady_clock;
   std::string name;
   Clock::time_point next_update;
@@ -16,31 +16,31 @@ struct Step {
   int kernel = 1;                // the emulator counts from 0 again for each kernel of a pass
   double share = 0;
 };
-inline Step current_step;
+inline Progress progress;
 
 // One thread at a time may call this, as often as it likes.
 inline void show_share(double share) {
-  Step& step = current_step;
-  if (share == 0 && step.share > 0) step.kernel++;
-  step.share = share;
-  if (Step::Clock::now() < step.next_update) return;
-  step.next_update = Step::Clock::now() + std::chrono::milliseconds(200);
+  if (share == 0 && progress.share > 0) progress.kernel++;
+  progress.share = share;
+  if (Progress::Clock::now() < progress.next_update) return;
+  progress.next_update = Progress::Clock::now() + std::chrono::milliseconds(200);
   const int percent =
-      std::min(int(100 * (std::max(step.runs_begun - 1, 0) + share) / step.runs), 99);
-  show_progress(concat(step.name, step.kernel > 1 ? concat(", kernel ", step.kernel) : "", ": ",
+      std::min(int(100 * (std::max(progress.runs_begun - 1, 0) + share) / progress.runs), 99);
+  show_progress(concat(progress.name,
+                       progress.kernel > 1 ? concat(", kernel ", progress.kernel) : "", ": ",
                        percent, "%"));
 }
 
 inline void start_step(const std::string& name, int runs = 1) {
-  current_step = {name, Step::Clock::now() + std::chrono::seconds(1), runs};
+  progress = {name, Progress::Clock::now() + std::chrono::seconds(1), runs};
   progress_listener = isatty(STDERR_FILENO) ? show_share : nullptr;
   show_progress(name);
 }
 
 inline void start_run() {
-  current_step.runs_begun++;
-  current_step.kernel = 1;
-  show_share(current_step.share = 0);
+  progress.runs_begun++;
+  progress.kernel = 1;
+  show_share(progress.share = 0);
 }
 
 }  // namespace flash::cli

@@ -61,6 +61,18 @@ std::array<std::pair<std::string, Measurement>, 3> passes_of(const Result& r) {
   return {{{"forward", r.forward}, {"backward", r.backward}, {"copy", r.copy}}};
 }
 
+constexpr std::array<std::pair<const char*, Measurement Result::*>, 2> ladder_passes = {
+    {{"forward", &Result::forward}, {"backward", &Result::backward}}};
+
+// How many times as fast a rung's pass is as the last one timed before it. NaN if it is the first.
+double gain_of(const std::vector<Rung>& ladder, const Rung& rung, Measurement Result::* pass) {
+  double before_ms = NAN;
+  for (const Rung* r = ladder.data(); r != &rung; r++) {
+    if ((r->result.*pass).runs > 0) before_ms = (r->result.*pass).median_ms;
+  }
+  return before_ms / (rung.result.*pass).median_ms;
+}
+
 Texts notes_of(const Report& report, const Options& o) {
   Texts notes = report.results[0].check.notes;
   notes.insert(notes.end(), report.notes.begin(), report.notes.end());
@@ -74,6 +86,10 @@ Texts notes_of(const Report& report, const Options& o) {
 struct Verdict {
   bool passed = true, sampled = false;
 
+  void add(const Check& check) {
+    passed = passed && check.passed();
+    sampled = sampled || check.sampled();
+  }
   std::string text() const {
     return concat(passed ? "\nPASSED" : "\nFAILED", sampled ? " (sampled)\n" : "\n");
   }
@@ -83,30 +99,58 @@ Verdict verdict_of(std::span<const Report> reports) {
   Verdict all;
   for (const Report& report : reports) {
     for (const Result& r : report.results) {
-      all = {all.passed && r.check.passed(), all.sampled || r.check.sampled()};
+      all.add(r.check);
     }
+    for (const Rung& rung : report.ladder) all.add(rung.result.check);
   }
   return all;
 }
 
 // ---- JSON ----
 
-Json check_json(const Check& check) {
+Json check_json(const Check& check, const std::string& failure) {
   Json json;
-  json.add("passed", check.passed()).add("sampled", check.sampled());
+  json.add("passed", failure.empty()).add("sampled", check.sampled());
   json.add("rows", check.rows).add("keys", check.keys);
   json.add("all_rows", check.all_rows).add("all_keys", check.all_keys);
   for (const Comparison& c : check.outputs) {
     Json worst = Json().add("error", c.error).add("limit", c.limit);
     json.add(c.name, worst.add("batch", c.batch).add("head", c.head).add("row", c.row));
   }
-  return check.passed() ? json : json.add("failure", check.failure());
+  return failure.empty() ? json : json.add("failure", failure);
 }
 
 Json traffic_json(const Traffic& t) {
   Json json = Json().add("global_bytes_read", t.global_bytes_read);
   json.add("global_bytes_written", t.global_bytes_written);
   return json.add("shared_accesses", t.shared_accesses).add("bank_conflicts", t.bank_conflicts);
+}
+
+Json time_json(const Measurement& pass, Op op) {
+  Json time = Json().add("ms", pass.median_ms).add("p99_ms", pass.p99_ms).add("runs", pass.runs);
+  return time.add(op == Op::attention ? "tflops" : "gbps", rate_of(pass, op));
+}
+
+std::vector<Json> ladder_json(const std::vector<Rung>& ladder) {
+  std::vector<Json> rows;
+  for (const Rung& rung : ladder) {
+    Json& row = rows.emplace_back().add("file", rung.file).add("idea", rung.idea);
+    if (!rung.skipped.empty()) {
+      row.add("skipped", rung.skipped);
+      continue;
+    }
+    row.add("check", check_json(rung.result.check, rung.result.check.failure()));
+    for (const auto& [name, member] : ladder_passes) {
+      const Measurement& pass = rung.result.*member;
+      const emulated::Counts& c = pass.traffic;
+      if (pass.runs > 0)
+        row.add(name, time_json(pass, Op::attention).add("gain", gain_of(ladder, rung, member)));
+      if (c.global_bytes_written == 0) continue;
+      Json counts = traffic_json(c).add("mma", c.mma).add("overlapped_mma", c.overlapped_mma);
+      row.add(name, counts.add("barriers", c.barriers));
+    }
+  }
+  return rows;
 }
 
 Json identity_json(const Attention& p, const Result& r, Op op) {
@@ -119,12 +163,13 @@ Json result_json(const Report& report, const Result& r, const Options& o) {
   Json json = identity_json(p, r, o.op).add("reason", reason_of(r, o));
   for (const auto& [name, size] : sizes_of(p, o.op)) json.add(name, size);
   json.add("scale", p.scale).add("mask", masks_of(p, *o.mask)).add("visible", r.visible);
-  json.add("check", check_json(r.check)).add("notes", notes_of(report, o));
+  const std::string failure =
+      r.check.passed() && !report.ladder.empty() ? failure_of(report) : r.check.failure();
+  json.add("check", check_json(r.check, failure)).add("notes", notes_of(report, o));
   for (const auto& [name, pass] : passes_of(r)) {
-    if (pass.runs == 0) continue;
-    Json time = Json().add("ms", pass.median_ms).add("p99_ms", pass.p99_ms).add("runs", pass.runs);
-    json.add(name, time.add(o.op == Op::attention ? "tflops" : "gbps", rate_of(pass, o.op)));
+    if (pass.runs > 0) json.add(name, time_json(pass, o.op));
   }
+  if (!report.ladder.empty()) json.add("ladder", ladder_json(report.ladder));
   if (r.plan.backend == Backend::emulated) {
     Json traffic = Json().add("forward", traffic_json(r.forward.traffic));
     json.add("traffic", traffic.add("backward", traffic_json(r.backward.traffic)));
@@ -199,6 +244,47 @@ std::string result_text(const Attention& p, const Result& r, const Options& o) {
   return text + line("memory", {bytes_text(r.bytes) + (o.op == Op::attention ? plain : "")});
 }
 
+// A table for each pass, with times from a GPU, or counts from the emulator.
+std::string ladder_text(const std::vector<Rung>& ladder) {
+  constexpr size_t file_width = 16, label_width = 49, width = 11;
+  const bool counted = ladder.back().result.plan.backend == Backend::emulated;
+  const Texts times = {"ms", "TFLOP/s", "gain", "check"};
+  const Texts counts = {"global", "shared", "conflicts", "mma", "overlapped", "barriers", "check"};
+  std::string text;
+  for (const auto& [name, member] : ladder_passes) {
+    std::string rows;
+    for (const Rung& rung : ladder) {
+      const Measurement& pass = rung.result.*member;
+      if (pass.work == 0) continue;
+      const emulated::Counts& c = pass.traffic;
+      const double gain = gain_of(ladder, rung, member);
+      Texts cells = {"-", "-", "-"};
+      if (counted) {
+        cells = {bytes_text(double(c.global_bytes_read + c.global_bytes_written)),
+                 concat(c.shared_accesses),
+                 concat(c.bank_conflicts),
+                 concat(c.mma),
+                 concat(c.overlapped_mma),
+                 concat(c.barriers)};
+      } else if (pass.runs > 0) {
+        cells = {figure(pass.median_ms), figure(rate_of(pass, Op::attention)),
+                 std::isnan(gain) ? "" : figure(gain) + "x"};
+      }
+      cells.emplace_back(rung.result.check.passed() ? "ok" : "FAILED");
+      if (!rung.skipped.empty()) cells = {"skipped: " + rung.skipped};
+      rows += line("  " + padded(rung.file, file_width) + rung.idea, cells, label_width, width);
+    }
+    if (!rows.empty())
+      text += "\n" + line(concat("ladder, ", name), counted ? counts : times, label_width, width) +
+              rows;
+  }
+  if (!counted) return text;
+  return text +
+         "\nThe emulator counts, at this small size: bytes of global memory, and for each warp its "
+         "accesses\n"
+         "to shared memory, their bank conflicts, its mma, and those with a copy in flight.\n";
+}
+
 // One back end at one length, with both passes taken together.
 Texts sweep_cells(const Report& report, Backend backend, Op op) {
   for (const Result& r : report.results) {
@@ -219,14 +305,24 @@ std::string failure_of(const Report& report) {
     const std::string who = ran(r) ? backend_of(r) : "the results";
     if (!r.check.passed()) return concat(who, " failed the check: ", r.check.failure());
   }
+  for (const auto& [file, idea, skipped, r] : report.ladder) {
+    if (!r.check.passed())
+      return concat(file, " (", idea, ") failed the check: ", r.check.failure());
+  }
   return "";
 }
 
 std::string report_text(const Report& report, const Options& options) {
   if (options.json) return result_json(report, report.results[0], options).text() + "\n";
   std::string text = heading(report, options) + line("device", {device_name(report.results[0])});
-  for (const Result& result : report.results) text += "\n" + result_text(report.p, result, options);
+  if (!options.ladder) text += "\n" + result_text(report.p, report.results[0], options);
   for (const std::string& note : notes_of(report, options)) text += line("note", {note});
+  if (!report.ladder.empty()) {
+    text += ladder_text(report.ladder);
+  } else if (options.op == Op::attention && options.check.empty()) {
+    text +=
+        line("ladder", {"--ladder shows what each idea is worth, from simple.cu to the library"});
+  }
   return text + verdict_of({&report, 1}).text();
 }
 

@@ -1,14 +1,15 @@
 // What `flash` prints: one problem in full, a sweep over lengths, or a mask's tiles. Each comes as
 // a table for people, or as JSON, whose keys docs/command-line.md lists.
 #pragma once
-#include "support/cli/measure.h"
+#include "support/cli/ladder.h"
 
 namespace flash::cli {
 
 struct Report {
-  Attention p;  // for its sizes and masks
-  std::vector<Result> results;
+  Attention p;                  // for its sizes and masks
+  std::vector<Result> results;  // more than one only in a sweep
   Texts notes;
+  std::vector<Rung> ladder;
 };
 
 inline Attention as_attention(const Attention& p) { return p; }

@@ -34,6 +34,16 @@ void Tensor::fill_normal(uint64_t seed, float deviation, float mean) const {
   });
 }
 
+void Tensor::fill_from(const Tensor& other) const {
+  with_type(dtype, [&]<class T>(T) {
+    for_each_row(shape, [&](int64_t, int batch, int head, int row) {
+      for (int c = 0; c < shape[3]; c++) {
+        *address<T>(view, batch, head, row, c) = round_to<T>(other.get(batch, head, row, c));
+      }
+    });
+  });
+}
+
 char* Memory::allocate(double bytes) {
   alignas(256) static char nowhere[512];
   bytes_ += bytes;

@@ -40,6 +40,7 @@ struct Tensor {
 
   // Each value depends on the seed and its own index alone, whatever the strides or the threads.
   void fill_normal(uint64_t seed, float deviation = 1, float mean = 0) const;
+  void fill_from(const Tensor& other) const;  // of the same shape, in any dtype and layout
 };
 
 // Owns allocations on the host, and on request a copy of each on the GPU.
