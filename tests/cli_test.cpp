@@ -303,6 +303,10 @@ TEST_CASE("flash: files as people name and save them") {
     files[dv] = saved({2});
     Run("--check in", files).check_error(1, "failed the check: dV");
   }
+  for (const Dims& dims : {Dims{2}, Dims{1, 1, 2, 1}}) {
+    Run("--check in", pair_with({{"softmax_lse.npy", npy(dims, {std::log(2)})}}))
+        .check_report({"  LSE "});
+  }
   Files packed = packed_with();
   packed["cu_seqlens.npy"] = packed.extract("cu_seqlens_q.npy").mapped();
   packed.erase("cu_seqlens_k.npy");

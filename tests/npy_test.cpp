@@ -75,7 +75,7 @@ TEST_CASE("npy: what cannot be read is refused with its cause") {
   check_refused(npy({1}, {0}, "<f4", false, 4), "version 4");
   check_refused(with_type("'|O'"), "pickled");
   check_refused(with_type("'<c8'"), "complex");
-  check_refused(with_type("'|V1'"), "floats of 16 bits or more");
+  check_refused(with_type("'|V1'"), "floats of 16 to 64 bits");
   check_refused(with_type("'<U2'"), "'<U2' is not supported");
   check_refused(with_type("[('a', '<f8')]"), "records");
   check_refused(with_shape("(250000, 1000000)"), "needs 1 TB, and it has 4 bytes");

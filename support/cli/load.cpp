@@ -305,6 +305,14 @@ Loaded load_inputs(auto& w, Memory& memory, const Options& o) {
   return {form, {}, {folder.unread() + ". Results there are not checked without --check " + o.in}};
 }
 
+// LSE may also have kept its reduced axis, or have its leading axes merged as the inputs' are.
+bool is_lse_shape(const Dims& dims, const Slot& lse, Form form) {
+  const auto [batch, heads, seq, one] = lse.tensor.shape;
+  Dims kept = form.dims(lse);
+  kept.push_back(one);
+  return dims == kept || dims == (form.rank == 2 ? Dims{seq} : Dims{batch * heads, seq});
+}
+
 // Results are kept in fp32, so that rounding them to the dtype cannot hide an error. None of their
 // values is refused: a wild one is for the check to find.
 void load_candidates(auto& w, const Options& o, Loaded& loaded) {
@@ -319,7 +327,8 @@ void load_candidates(auto& w, const Options& o, Loaded& loaded) {
     const NpyFile file = folder.open(slot.file);
     const char* source = is_attention<decltype(w.p)> ? "do.npy" : "dy.npy";
     if (!possible) file.refuse("a gradient cannot be checked without ", o.in, "/", source);
-    require_dims(file, loaded.form.dims(slot));
+    if (!slot.is_lse() || !is_lse_shape(file.dims(), slot, loaded.form))
+      require_dims(file, loaded.form.dims(slot));
     const Layout layout = slot.layout_given(loaded.form.layout);
     view = load_tensor(w.memory, file, slot.tensor.shape, Dtype::fp32, layout, INFINITY).input();
   }

@@ -177,7 +177,7 @@ void NpyFile::parse_type(const std::string& type) {
   if (code.starts_with('c')) refuse("it holds complex numbers; save real ones");
   if (std::ranges::find(known, code) == known.end()) {
     refuse("its type '", type,
-           "' is not supported; save floats of 16 bits or more, integers or bools");
+           "' is not supported; save floats of 16 to 64 bits, integers or bools");
   }
   kind_ = code[0];
   element_bytes_ = code[1] - '0';
