@@ -45,7 +45,8 @@ fuzzers := $(wildcard tests/fuzz*.cpp)
 library := $(call objects,$(kernels:%=emulated/%) \
              cpu.cpp $(wildcard support/common/*.cpp support/cpu/*.cpp) $(emulator))
 checker := $(call objects,$(wildcard support/check/*.cpp) reference.cpp)
-cli := $(call objects,support/cli/all.cpp) $(checker)
+ladder := $(wildcard support/cli/*.cu)
+cli := $(call objects,support/cli/all.cpp $(ladder:%=watched/%) support/emulator/monitor.cpp) $(checker)
 tests := $(call objects,$(filter-out $(fuzzers),$(wildcard tests.cpp tests/*.cpp)))
 version := $(shell sed -n 's/.* version = "\(.*\)";/\1/p' flash.h)
 
@@ -95,6 +96,8 @@ endif
 cuda_flags := -DFLASH_CUDA $(if $(hopper),-DFLASH_HOPPER) -isystem $(cuda)/include
 flags += $(cuda_flags)
 library := $(call objects,$(hopper) $(kernels)) $(library)
+ladder := $(if $(hopper),$(ladder),$(filter-out %_hopper.cu,$(ladder)))
+cli += $(call objects,$(ladder))
 libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
 
 # "86" is machine code for sm_86. "80-ptx" is PTX, which the driver compiles for sm_80 or later.
@@ -136,7 +139,7 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 
 # Parsing, printing and the tests gain nothing from -O2. Much of the tests' compile time would go to
 # the standard headers, so those are compiled once, ahead.
-$(filter-out $(checker),$(cli)) $(call objects,main.cpp): own_flags = -O1
+$(call objects,main.cpp support/cli/all.cpp): own_flags = -O1
 $(tests): own_flags = -O1 -include $(BUILD)/standard.h -isystem $(BUILD)/include
 $(tests): $(BUILD)/standard.h.gch
 $(BUILD)/standard.h.gch: $(BUILD)/cxx.settings
@@ -152,7 +155,7 @@ $(BUILD)/flash: $(library) $(call objects,main.cpp) $(cli)
 	$(link)
 
 # Whatever includes a header of the CUDA toolkit, which CI also compiles with an older one.
-cuda-objects: $(call objects,$(hopper) $(kernels) support/common/dispatch.cpp support/cli/machine.cpp)
+cuda-objects: $(call objects,$(hopper) $(kernels) $(ladder) support/common/dispatch.cpp support/cli/machine.cpp)
 
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
 

@@ -282,7 +282,8 @@ std::string ladder_text(const std::vector<Rung>& ladder) {
   return text +
          "\nThe emulator counts, at this small size: bytes of global memory, and for each warp its "
          "accesses\n"
-         "to shared memory, their bank conflicts, its mma, and those with a copy in flight.\n";
+         "to shared memory, their bank conflicts, its mma or wgmma, and those with a copy in "
+         "flight.\n";
 }
 
 // One back end at one length, with both passes taken together.
