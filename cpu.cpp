@@ -141,8 +141,8 @@ void find_m_and_l(const Attention& p, const BackwardState& b, Span rows) {
   }
   for (int i = 0; i < rows.count; ++i) {
     const float lse = p.lse[first + i];
-    b.m[first + i] = is_huge(lse) ? again.m[i] : lse_for_backward(lse);
-    b.log_l[first + i] = is_huge(lse) ? std::log(again.l[i]) : 0;
+    b.m[first + i] = is_huge(lse) ? shift_for(again.m[i]) : lse_for_backward(lse);
+    b.log_l[first + i] = is_huge(lse) ? log_l_under(lse, again.m[i], again.l[i]) : 0;
   }
 }
 

@@ -113,6 +113,13 @@ HOST_DEVICE bool is_huge_lse(float lse, Dtype dtype) {
   return fabsf(lse) >= (dtype == Dtype::fp32 ? 0x1p13F : 0x1p15F) && fabsf(lse) != INFINITY;
 }
 
+// The log l for such a row, from the m and l that it found. An LSE that is larger than rounding can
+// explain was merged over more keys, as in ring attention, and these keys keep only their share.
+HOST_DEVICE float log_l_under(float lse, float m, float l) {
+  const float found = logf(l), given = fmaxf(lse - m, 0);
+  return given - found > fabsf(lse) * 0x1p-22F ? given : found;
+}
+
 // The fused softmax's scale · x could overflow, and rounding it would blur the differences between
 // large xs. So its scores are ±x / 2, which are exact and have finite differences, and the rest of
 // the scale is applied after m has been subtracted.

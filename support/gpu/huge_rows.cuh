@@ -21,12 +21,12 @@ class HugeRows {
   }
 
   DEVICE HugeRows(const Problem& p, const Head& h, float2* table)
-      : p(p), entries(table + lse_index(p, h.batch, h.head)) {}
+      : p(p), lse(p.lse + lse_index(p, h.batch, h.head)), entries(table + (lse - p.lse)) {}
 
   // ---- In the first kernel, where each quad has rows of its own
 
-  DEVICE void start(int row, float lse) const {
-    set(row, {includes(p, lse) ? -FLT_MAX : ordinary, 0});
+  DEVICE void start(int row, float its_lse) const {
+    set(row, {includes(p, its_lse) ? -FLT_MAX : ordinary, 0});
   }
 
   // Takes in a tile of scores: updates m and l, rescales dQ to match, and takes m off S.
@@ -51,14 +51,18 @@ class HugeRows {
     }
   }
 
-  // dQ /= l
+  // Divides dQ by l, and leaves log l in its place, in the units of S.
   template <int Rows, int D>
   DEVICE void normalize(Fragment<Rows, D>& dQ, int first_row) const {
     __syncwarp();
     UNROLL for (int r = 0; r < dQ.lane_rows; r++) {
-      const auto [m, l] = get(first_row + row_of(r));
-      const float inverse = m == ordinary ? 1 : __fdividef(1, l);
-      UNROLL for (int c = 0; c < dQ.lane_columns; c++) dQ(r, c) *= inverse;
+      const int row = first_row + row_of(r);
+      const auto [m, l] = get(row);
+      const float log_l =
+          m == ordinary ? 0 : log_l_under(load_global(lse + row), p.lse_of(m, 1), l);
+      UNROLL for (int c = 0; c < dQ.lane_columns; c++) dQ(r, c) *= fast_exp2(-log_l * log2_e);
+      __syncwarp();
+      set(row, {m, __fdividef(log_l, p.softmax_scale)});
     }
   }
 
@@ -75,8 +79,7 @@ class HugeRows {
   template <int Keys, int N>
   DEVICE void subtract_from(Fragment<Keys, N>& S, int first_row) const {
     UNROLL for (int c = 0; c < S.lane_columns; c++) {
-      const auto [m, l] = get(first_row + column_of(c));
-      const float log_l = __fdividef(__logf(l), p.softmax_scale);
+      const auto [m, log_l] = get(first_row + column_of(c));
       UNROLL for (int r = 0; r < S.lane_rows; r++) {
         if (m != ordinary) S(r, c) = fminf(S(r, c) - m, 0) - log_l;
       }
@@ -94,6 +97,7 @@ class HugeRows {
   }
 
   const Problem& p;
+  const float* lse;
   float2* entries;
 };
 

@@ -79,9 +79,11 @@ __device__ __noinline__ void scan_huge_rows(const Problem& p, Head h, int row, f
     }
   };
   const Matrix<const T> Q = query_matrix<T>(p.q, p, h), K = key_matrix<T>(p.k, p, h);
+  const HugeRows huge(p, h, table);
+  Accumulator<16> no_dQ = {};
   for (int key = 0; key < p.seq_k; key += 16) {
     if (p.seen_through_ranges(h.table, row / p.Br, key / p.Bc) == Visibility::hidden) continue;
-    Accumulator<16> S = {}, no_dQ = {};
+    Accumulator<16> S = {};
     for (int column = 0; column < p.dim; column += 16) {
       uint32_t a[4], b[4];
       load(a, Q, row, column);
@@ -90,8 +92,9 @@ __device__ __noinline__ void scan_huge_rows(const Problem& p, Head h, int row, f
       mma<T>(S.x + 4, a, b[1], b[3]);
     }
     apply_mask<T, Masks::no_dense>(S, p, h, {}, row, key);
-    HugeRows(p, h, table).absorb(S, no_dQ, row);
+    huge.absorb(S, no_dQ, row);
   }
+  huge.normalize(no_dQ, row);
 }
 
 struct GradientArguments {
