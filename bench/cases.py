@@ -41,6 +41,10 @@ class Case:
         return "flash-cuda" if self.section == "portable" else "flash"
 
     @property
+    def rate_unit(self) -> str:
+        return "TB/s" if self.section == "softmax" else "TFLOP/s"
+
+    @property
     def on_cpu(self) -> bool:
         return self.section.startswith("cpu")
 

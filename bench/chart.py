@@ -13,7 +13,6 @@ MARKS = ("#c2341d", "X"), ("#b06f00", "^"), ("#17692f", "D"), ("#1f2328", "o")  
 
 def draw(lines: list[Times], path: Path) -> None:
     passes = ["Forward", "Backward"][: 1 + lines[0].case.has_backward]
-    unit = "TB/s" if lines[0].case.section == "softmax" else "TFLOP/s"
     figure = Figure(figsize=(11, 1.6 + 0.24 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(passes), sharex=True, sharey=True, squeeze=False)[0]
     for direction, panel in enumerate(panels):
@@ -28,7 +27,9 @@ def draw(lines: list[Times], path: Path) -> None:
             else:
                 colour, marker = next(marks)
                 panel.scatter(rates, rows, 22, colour, marker=marker, label=label, zorder=3)
-        panel.set_title(f"{passes[direction]}, {unit}", loc="left", weight="bold")
+        panel.set_title(
+            f"{passes[direction]}, {lines[0].case.rate_unit}", loc="left", weight="bold"
+        )
         panel.grid(axis="x", alpha=0.3)
     panels[0].set_yticks(range(len(lines)), [t.case.label for t in lines])
     panels[0].set_ylim(len(lines) - 0.4, -0.6)

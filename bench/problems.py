@@ -133,7 +133,7 @@ class Attention:
             )
         return [n * case.dim * case.heads * pairs for n in (4, 10)]
 
-    def check(self, function: Function) -> str:
+    def check(self, function: Function, with_bias: bool = True) -> str:
         """Why the function's output is wrong, or "" if it is right.
 
         The whole problem runs, but dO is zero outside a sample of the rows. Every result in those
@@ -154,7 +154,7 @@ class Attention:
         def some_rows(x: Tensor) -> Tensor:
             return some_heads(x[:, :, rows] if x.shape[2] > 1 else x)
 
-        d_o, bias = self.d_out, self.bias
+        d_o, bias = self.d_out, self.bias if with_bias else None
         if d_o is not None:
             d_o = torch.zeros_like(d_o).index_copy_(2, rows, d_o[:, :, rows])
         forward, *backward = passes_of(function, self.inputs, d_o)
@@ -187,7 +187,7 @@ class Softmax:
         """The bytes that each pass must move."""
         return [2 * self.d_out.nbytes + self.hidden.nbytes, 3 * self.d_out.nbytes]
 
-    def check(self, function: Function) -> str:
+    def check(self, function: Function, **_: bool) -> str:
         """Checks the last head of the last batch."""
         forward, backward = passes_of(function, self.inputs, self.d_out)
         tensors = forward(), *backward(), *self.inputs, self.d_out, self.hidden

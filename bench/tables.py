@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from .cases import CASES, DENSE_BIAS, GRID, NAMED, PADDED, SECTIONS
+from .cases import CASES, DENSE_BIAS, GRID, NAMED, PADDED, SECTIONS, Case
 from .peers import PEERS, is_ours
 from .times import Times
 
@@ -76,9 +76,7 @@ def section_table(lines: list[Times]) -> str:
 
     passes = "Forward / backward" if first.has_backward else "Forward"
     header = [f"{passes}, {unit}", *(title(name, lines) for name in names)]
-    header += (
-        [] if overhead else ["flash, " + ("TB/s" if first.section == "softmax" else "TFLOP/s")]
-    )
+    header += [] if overhead else [f"flash, {first.rate_unit}"]
     header += ["Over the best peer"] if rivals else []
     rows = []
     for t in lines:
@@ -106,6 +104,18 @@ def summary_table(lines: list[Times]) -> str:
             rows.append([name, over, count, *(pair(map(f, passes)) for f in (geometric_mean, min))])
     header = ["Speed-up, forward / backward", "Over the best of", "Cases", "Geometric mean"]
     return f"{markdown([*header, 'Worst'], rows, 2)}\n\n{origin(lines)}" if rows else ""
+
+
+def changes(lines: list[Times], records: dict[Case, Times]) -> list[str]:
+    """Each one's speed now over its earlier speed. A peer's shows how far two runs differ."""
+    ratios: dict[str, list[list[float]]] = {}
+    for t in lines:
+        then = records[t.case].ms if t.case in records else {}
+        for name in (name for name in t.ms if name in then and name not in t.recorded):
+            ratio = [a / b for a, b in zip(then[name], t.ms[name], strict=True)]
+            ratios.setdefault(f"{t.case.section}, {name}", []).append(ratio)
+    means = {key: map(geometric_mean, zip(*own, strict=True)) for key, own in ratios.items()}
+    return [f"- {key}: {pair(mean)}" for key, mean in means.items()]
 
 
 def by_section(lines: list[Times]) -> dict[str, list[Times]]:

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import math
 import statistics
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import flash_ref
-
+from . import _arguments, _ops
 from ._check import on_host
 from ._library import DTYPES, Options, ask, record
+from ._timer import host_ms, stream_ms, wait_for_gpu
 
 Results = dict[str, Tensor]
 Attention = Callable[[Tensor, Tensor, Tensor, bool, float], Tensor | tuple[Tensor, Tensor]]
 
 _GUARD_ELEMENTS = 1 << 16
-_FLUSH_BYTES = 256 << 20
+_TIMED_CALLS, _TIMED_MS = 21, 300  # at most
 _SYNC_MS = 0.05  # more than it takes to launch work on an idle GPU and to learn that it has ended
 
 
@@ -45,19 +44,13 @@ class _TrialError(Exception):
     """Holds a fault and its likely cause."""
 
 
-def _wait(device: torch.device) -> None:
-    """For every stream, since a function may use its own."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 class _Trial:
     """One of support/check/trials.h's, and a function's two passes on its inputs."""
 
     def __init__(self, index: int, like: Tensor, timed: tuple[int, ...], earlier: Any) -> None:
         trial = ask("flash_trial", index, like.shape[-1], DTYPES.index(like.dtype), *timed)
         self.name, self.is_last, self.causal = trial["name"], trial["is_last"], trial["causal"]
-        self.scale, self.shape, self.device = float(trial["scale"]), trial["shape"], like.device
+        self.scale, self.shape = float(trial["scale"]), trial["shape"]
         self.inputs: list[Tensor] = []  # Q, K, V and dO
         for i, address in enumerate(trial["inputs"]):
             values = torch.empty(self.shape, dtype=like.dtype, device="cpu")
@@ -67,7 +60,7 @@ class _Trial:
             self.inputs.append(x.requires_grad_(like.requires_grad and i < 3))
         self.is_judged = True
         self.originals = [x.detach().clone() for x in self.inputs]
-        _wait(self.device)
+        wait_for_gpu()
 
     def guarded(self, like: Tensor) -> Tensor:
         """Room for an input, between NaNs that spoil the result of a stray read."""
@@ -92,7 +85,7 @@ class _Trial:
 
     def judge(self, results: Results) -> Results:
         """Raises unless they pass. Returns copies, since a function may use its buffers again."""
-        _wait(self.device)
+        wait_for_gpu()
         if not all(map(torch.equal, self.inputs, self.originals)):
             raise _TrialError("It changed an input", "Inputs must be left as they are.")
         if self.is_judged:
@@ -110,7 +103,7 @@ class _Trial:
         if self.is_last:
             ms["forward"] = self.time(partial(self.forward, fn), v, passed)
             results = self.forward(fn)  # because V has been written to
-            _wait(self.device)
+            wait_for_gpu()
         if results["O"].requires_grad:
             passed = self.judge(results | self.backward(results["O"]))
             if self.is_last:
@@ -125,12 +118,12 @@ class _Trial:
         """
         sign, furthest, distance = 1, passed, 0.0
 
-        def call(timer: Callable[..., tuple[Any, Results]]) -> Any:
+        def call(timer: Callable[..., Any]) -> Any:
             nonlocal sign, furthest, distance
-            sign = -sign
+            sign, results = -sign, Results()
             linear.detach().neg_()
-            _wait(self.device)
-            ms, results = timer(work, self.device)
+            wait_for_gpu()
+            ms = timer(lambda: results.update(work()))
             results = {n: x.detach() * (1 if n == "LSE" else sign) for n, x in results.items()}
             for name in results:
                 gap = (results[name] - passed[name]).abs().nan_to_num(math.inf).max().item()
@@ -139,44 +132,25 @@ class _Trial:
             return ms
 
         times: list[float] = []
-        while len(times) < 22 and sum(times[1:]) < 300:  # the first one warms up
-            ms, after_return = call(_host_ms)
-            if self.device.type == "cuda":
-                on_stream = call(_stream_ms)
-                # The events are more exact, but see no other stream. If the GPU stayed busy for
-                # longer than they show, the host's clock counts.
-                ms = ms if after_return > 1.1 * on_stream + _SYNC_MS else on_stream
-            times.append(ms)
+        while len(times) <= _TIMED_CALLS and sum(times[1:]) < _TIMED_MS:  # the first one warms up
+            in_call, after_return = call(host_ms)
+            times.append(in_call + after_return)
+            # Events are more exact, but see no other stream. So they count unless the GPU stayed
+            # busy for longer than they show.
+            if linear.is_cuda:
+                (on_stream,) = call(partial(stream_ms, runs=1))
+                if after_return <= 1.1 * on_stream + _SYNC_MS:
+                    times[-1] = on_stream
         linear.detach().mul_(sign)
         if furthest is not passed:
             self.judge(furthest)
         return statistics.median(times[1:])
 
 
-def _host_ms(work: Callable[[], Results], device: torch.device) -> tuple[Any, Results]:
-    """The time until the device is idle again: from the call's start, and from its return."""
-    began = time.perf_counter()
-    results = work()
-    returned = time.perf_counter()
-    _wait(device)
-    ended = time.perf_counter()
-    return (1000 * (ended - began), 1000 * (ended - returned)), results
-
-
-def _stream_ms(work: Callable[[], Results], device: torch.device) -> tuple[float, Results]:
-    """Clearing a buffer first empties L2, and keeps the GPU busy while the host launches."""
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    stream = torch.cuda.current_stream(device)
-    torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device=device)
-    start.record(stream)
-    results = work()
-    stop.record(stream)
-    _wait(device)
-    return start.elapsed_time(stop), results
-
-
 def _ours(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
-    return flash_ref.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+    checked, _ = _arguments.of_drop_in((q, k, v), None, scale, causal, False)
+    o: Tensor = _ops.forward(*checked)
+    return o
 
 
 def verify(
@@ -212,7 +186,7 @@ def verify(
     like.requires_grad_(backward)
     print(f"On {device}: {dtype}, dim {dim}")
     trial = None
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.cuda.device(like.get_device()):
         for index in itertools.count():
             trial = _Trial(index, like, (heads, seq, bool(causal)), trial)
             row = "{:34}batch {}, heads {}, seq {}".format(trial.name, *trial.shape)

@@ -4,7 +4,6 @@ import argparse
 import os
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -22,6 +21,7 @@ from bench.problems import problem_of
 from bench.publish import publish
 
 DOCS, H100 = times.PUBLISHED.parent, "NVIDIA H100 80GB HBM3"
+CPU = f"CPU, {torch.get_num_threads()} threads"
 PACKED = Case("packed", 5, 2, 2, 40, 32, "causal")
 SMALL = [
     Case("masks", 3, 8, 4, 200, 32, "document"),
@@ -43,7 +43,7 @@ def a_line(device=H100, errors=(), **ms):
 
 def test_a_run_replaces_only_its_own_lines_and_draws_a_chart(tmp_path):
     out, other = tmp_path / "run.csv", a_line(flash=[1, 2])
-    stale = times.Times(SETS["cpu-decode"][0], [1], {"flash": [9]}, {}, measure.machine()[0])
+    stale = times.Times(SETS["cpu-decode"][0], [1], {"flash": [9]}, {}, CPU)
     times.save([stale, other], out)
     options = "--sections", "overhead", "cpu-decode", "--commit", "xyz", "--out", out
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -80,7 +80,8 @@ def test_one_wrong_row_is_caught_before_timing(case):
 )
 def test_a_peer_is_given_the_same_problem(case):
     problem = problem_of(case)
-    both = (measure.passes(problem, name) for name in ("flash", "pytorch"))
+    functions = (PEERS[name].function_for(problem) for name in ("flash", "pytorch"))
+    both = (problems.passes_of(f, problem.inputs, problem.d_out) for f in functions)
     for mine, theirs in zip(*both, strict=True):
         assert_close(mine(), theirs(), atol=0.05, rtol=0.05)
 
@@ -107,8 +108,8 @@ def test_a_crowded_gpu_has_one_sm_less():
     """A block for each SM, each of which fills its SM, then takes two waves."""
     sms = torch.cuda.get_device_properties().multi_processor_count
     with torch.cuda.stream(torch.cuda.Stream()):
-        timer = measure.CrowdedTimer(lambda: measure.spinner()(grid=(sms, 1, 1), args=[1e6]))
-        assert timer() == pytest.approx(2 * timer.rough_ms, rel=0.1)
+        graph = measure.Graph(lambda: measure.spinner()(grid=(sms, 1, 1), args=[1e6]))
+        assert graph.crowded_turn() == pytest.approx(2 * graph.rough_ms, rel=0.1)
 
 
 @pytest.mark.parametrize("name", flash_ref.PATTERNS)
@@ -149,25 +150,20 @@ def test_flash_attention_runs_where_it_can_be_imported():
 
 
 def test_peers_take_turns_and_the_median_round_counts():
-    clock = iter([1, 2, 3, 70, 80, 90, 4, 5, 6])
+    clock = iter([1, 200, 3, 70, 201, 90, 4, 6])
     timers = {"a": [lambda: next(clock), lambda: next(clock)], "b": [lambda: next(clock)]}
-    assert measure.take_turns(timers) == {"a": [4, 5], "b": [6]}
+    assert measure.take_turns(timers) == {"a": [4, 200.5], "b": [6]}
 
 
-def test_a_hung_task_ends_only_its_process():
-    worker = command.Worker(timeout=1)
-    with pytest.raises(RuntimeError, match="terminated"):
-        worker.run(time.sleep, 600)
-    assert worker.run(os.getppid) == os.getpid()
-
-
-def test_a_crashed_case_is_reported_as_failed():
-    with patch.object(command.Worker, "run", side_effect=RuntimeError("illegal address")):
-        row = command.Worker(timeout=1).measure(CASES[0], ["flash"])
+def test_a_hung_case_ends_only_its_process_and_is_reported_as_failed():
+    """With no new process, the second try would find the pool "not usable" instead."""
+    worker, endless = command.Worker(timeout=1), Case("cpu", 1, 1, 1, 1 << 19, 8, dtype="float32")
+    row = worker.measure(endless, ["flash"])
+    row.case = CASES[0]
     row.keep_peers_of(a_line(flash=[1, 2], fa3=[3, 4]))
     table = tables.all_tables([row])["dense"]
     assert "| failed |" in table
-    assert "illegal address" in table
+    assert "took over 1 s: A process in the process pool was terminated" in table
 
 
 def test_every_record_belongs_to_a_peer_of_a_case():
@@ -202,7 +198,7 @@ def test_publish_rewrites_only_what_is_between_the_markers(tmp_path, recorded):
     now = a_line(H100 if recorded else "another card", flash=[0.1, 0.4], cudnn=[0.25, 0.6])
     if recorded:
         now.keep_peers_of(then)
-    assert command.changes([now], {CASES[0]: then})[1:] == ["- dense, cudnn: 0.80 / 0.83"]
+    assert tables.changes([now], {CASES[0]: then})[1:] == ["- dense, cudnn: 0.80 / 0.83"]
     record, run, page = (tmp_path / name for name in ("times.csv", "run.csv", "performance.md"))
     times.save([then], record)
     times.save([now], run)
