@@ -190,7 +190,7 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
     reached.emplace(site.file, site.line);
     return false;
   };
-  if (const emulated::Monitor monitor; true) CHECK(failure() == "");
+  CHECK(failure() == "");
   CHECK(reached.size() >= at_least);
 
   leave_out = [](emulated::Site site) {
@@ -198,7 +198,6 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
   };
   for (const SourceLine& line : reached) {
     left_out = line;
-    const emulated::Monitor monitor;  // some barriers are needed only by CUDA's memory model
     CHECK_MESSAGE(failure() != "", "passes without ", line.first, ":", line.second);
   }
   leave_out = usual;
@@ -206,6 +205,7 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
 
 // Why the emulated kernels fail on random inputs of this shape, or nothing if they pass.
 static std::string failure_of(const auto& shape) {
+  const emulated::Monitor monitor;  // some barriers are needed only by CUDA's memory model
   auto w = cli::random_workload(shape);
   const Status status = cli::run(w, Backend::emulated);
   return status ? cli::check_outputs(w.p, w.g).failure() : status.message;

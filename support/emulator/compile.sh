@@ -8,5 +8,4 @@ stem=${object%.o}
 trap 'rm -f "$stem.i" "$stem.ii"' EXIT
 $compiler "$@" -MMD -MP -MF "$stem.d" -MT "$object" -E -x c++ "$source" -o "$stem.i"
 "$rewriter" < "$stem.i" > "$stem.ii"
-$compiler "$@" -Wno-unknown-pragmas -Wno-psabi -Wno-unused-command-line-argument \
-  -c "$stem.ii" -o "$object"
+$compiler "$@" -Wno-unknown-pragmas -Wno-psabi -c "$stem.ii" -o "$object"

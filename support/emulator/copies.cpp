@@ -231,7 +231,7 @@ void wait_for_stores(Step& s) {
 }
 
 void resize_axis(Step& s) {
-  s.require(s.word(1) < map_at(s, 0).rank, "The tensor has no such axis.");
+  s.require(s.word(1) < 5, "A tensor has at most 5 axes.");
   map_at(s, 0).sizes[s.word(1)] = s.word(2);
 }
 

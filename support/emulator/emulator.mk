@@ -1,6 +1,7 @@
 # Compiles CUDA files for the emulator, with $(emulate) SOURCE OBJECT FLAGS.
 rewriter := $(BUILD)/rewrite
-emulate = sh support/emulator/compile.sh $(rewriter) '$(CXX)'
+is_clang := $(findstring clang,$(shell $(CXX) --version))
+emulate = sh support/emulator/compile.sh $(rewriter) '$(CXX)$(if $(is_clang), -Qunused-arguments)'
 emulated_flags = $(filter-out -MMD -MP,$(flags)) $(CXXFLAGS)
 
 $(rewriter): support/emulator/rewrite.cpp $(clean_first)
@@ -31,15 +32,18 @@ libraries += -ldl
 watched_flags = $(language) $(textbook) -DFLASH_WATCHED -O1 -g1 -fPIE -fsanitize=thread \
   -fno-strict-aliasing -fno-threadsafe-statics -Wno-narrowing $(if $(is_clang),,$(gcc_watched_flags))
 gcc_watched_flags := -fno-tree-sra -fno-tree-fre -fno-tree-dominator-opts -finline-functions \
-  -Werror=frame-larger-than=49152 --param tsan-instrument-func-entry-exit=0
-is_clang = $(findstring clang,$(shell $(CXX) --version))
+  -Werror=frame-larger-than=49152 --param tsan-instrument-func-entry-exit=0 \
+  --param tsan-distinguish-volatile=1
 
 $(BUILD)/watched/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter) $(stand_ins)
 	@mkdir -p $(@D)
 	$(call say,emulated,$<)
 	$(emulate) $< $@ $(watched_flags) $(own_flags)
 
-# The emulator's own tests hold kernels.
-$(BUILD)/flash-tests: $(BUILD)/emulated/tests/emulator_test.cu.o $(monitor)
+# The tests have kernels of their own, and the hopper back end.
+$(BUILD)/flash-tests: $(monitor) $(call objects,emulated/tests/emulator_test.cu \
+  $(addprefix watched/,$(wildcard support/hopper/*.cu) tests/instructions.cu) \
+  $(if $(hopper),tests/instructions.cu))
+$(BUILD)/tests/instructions.cu.o: targets = 90a
 $(BUILD)/emulated/tests/%.cu.o: own_flags = -O1 -isystem $(BUILD)/include
 $(BUILD)/emulated/tests/emulator_test.cu.o: | $(BUILD)/include

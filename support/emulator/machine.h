@@ -57,6 +57,7 @@ struct Counts : Traffic {
 // or with counts, blocks run one after another.
 struct Settings {
   size_t shared_memory_limit = most_shared_bytes;
+  int multiprocessors = 132;  // what the runtime reports
   bool (*leave_out)(Site) = nullptr;  // asked at each barrier and wait, from many CPU threads
   // A GPU does not wait for a thread that has returned. Our own kernels never rely on that.
   bool may_return_early = false;
@@ -105,7 +106,14 @@ char* shared_bytes();  // the block's dynamic shared memory
 
 // Checks the calling thread's access as the hardware would, and counts it. It is taken to be made
 // by the code at `return_address`, or else by the caller.
-enum class Access : uint8_t { global_read, global_write, shared, shared_write, atomic };
+enum class Access : uint8_t {
+  global_read,
+  global_write,
+  shared,
+  shared_write,
+  atomic,
+  polling_read  // a volatile one of global memory, or one with a scope: it may watch an atomic
+};
 void record(Access access, const void* address, size_t bytes, const void* return_address = nullptr);
 
 }  // namespace flash::emulated

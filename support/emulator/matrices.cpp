@@ -20,7 +20,7 @@ void meet_all_lanes(const Step& s, Operands& mine, auto work) {
   });
 }
 
-// ---- ldmatrix and stmatrix
+// ---- ldmatrix, stmatrix and movmatrix
 
 // Lane 8 m + r gives the address of row r of matrix m. With .trans, registers hold the transpose.
 template <bool is_store>
@@ -54,6 +54,14 @@ void move_matrices(Step& s) {
     record(Access::shared_write, row, chunk_bytes, Origin{s.code});
     std::memcpy(row, mine.row, chunk_bytes);
   }
+}
+
+void transpose(Step& s) {
+  auto mine = std::bit_cast<std::array<uint16_t, 4>>(s.at(1));  // a pair to give, and one to take
+  meet_all_lanes(s, mine, [](auto lanes) {
+    for (int i = 0; i < 64; ++i) (*lanes[i / 2])[2 + i % 2] = (*lanes[i % 8 * 4 + i / 16])[i / 8 % 2];
+  });
+  s.at(0) = std::bit_cast<uint64_t>(mine) >> 32;
 }
 
 // ---- mma
@@ -270,6 +278,7 @@ constexpr const char* moves = "sync aligned m8n8 x1 x2 x4 trans shared* b16 ";
 constexpr Opcode opcodes[] = {
     {"ldmatrix", moves, move_matrices<false>},
     {"stmatrix", moves, move_matrices<true>},
+    {"movmatrix", moves, transpose},
     {"mma", "sync aligned m16n8k4 m16n8k8 m16n8k16 row col f32 f16 bf16 tf32 ", mma},
     {"wgmma.mma_async", "sync aligned m64n* f32 f16 bf16 tf32 ", wgmma},
     {"wgmma.fence", "sync aligned ", wgmma_fence},

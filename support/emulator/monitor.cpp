@@ -162,7 +162,7 @@ class Watcher final : public Observer {
     Region* region = region_at(address);
     if (!region) return on_register(address, origin.code);
     const bool shared = region->kind == Region::shared;
-    if (shared && access != Access::atomic)
+    if (shared && access < Access::atomic)
       access = is_write(access) ? Access::shared_write : Access::shared;
     const size_t offset = static_cast<const char*>(address) - region->data;
     Stamp stamp = {origin.code, now, uint16_t(origin.agent), access, origin.engine, 0};
@@ -263,7 +263,7 @@ class Watcher final : public Observer {
     };
     const auto races_with = [&](const Stamp& earlier) {
       if ((earlier.bytes & stamp.bytes) == 0) return false;
-      if (earlier.access == Access::atomic && stamp.access == Access::atomic) return false;
+      if (earlier.access >= Access::atomic && stamp.access >= Access::atomic) return false;
       if (is_copy(earlier) && is_copy(stamp)) return false;  // as when two fetch the same bytes
       return !is_done(earlier, shared) ||
              (is_write(earlier.access) && lacks_fence(earlier, stamp, shared));
@@ -411,6 +411,7 @@ constinit std::optional<Watcher> watcher;
   if (!watcher) return;
   const Region* region = region_at(address);
   if (!region) return watcher->on_register(address, code);
+  if (access == Access::polling_read && region->kind == Region::shared) access = Access::shared;
   if (!is_write(access) && watcher->is_quick_read(*region, address, bytes, code)) return;
   for (size_t done = 0; done < bytes; done += piece)
     watcher->on_access(access, address + done, piece, {code});
@@ -505,6 +506,8 @@ std::string source_line(const void* code) {
   }
 HOOKS(read, Access::global_read)
 HOOKS(write, Access::global_write)
+HOOKS(volatile_read, Access::polling_read)
+HOOKS(volatile_write, Access::global_write)
 extern "C" void __tsan_init() {}
 extern "C" void __tsan_vptr_update(void** /*address*/, void* /*value*/) {}
 // NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)

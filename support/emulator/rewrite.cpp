@@ -173,6 +173,7 @@ int main() {
   for (size_t i = 0; i < tokens.size(); ++i) {
     if (tokens[i].is_in_system_header) continue;
     if (is(i, " asm __asm__ __asm ")) rewrite_asm(i);
+    if (is(i, " __noinline__ ") && !is(i - 1, " ( , : ")) take(i, i);
     if (is(i, " __shared__ ")) rewrite_shared(i);
     if (is_three(i, " < ") && !is(i - 1, " operator ")) rewrite_launch(i);
     if (is(i, " __launch_bounds__ ")) bounds = take(i + 1, partner(i + 1));

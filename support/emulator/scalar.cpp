@@ -86,15 +86,16 @@ template <bool is_store>
 void load_or_store(Step& s) {
   const int data = is_store ? 1 : 0, bytes = s.type().bytes * s.type().count;
   char* address = s.address(1 - data);
-  const bool is_atomic = s.has("relaxed") || s.has("acquire") || s.has("release");
-  if (!is_store && (is_atomic || s.has("volatile"))) {  // it may be polling
+  const bool is_atomic = s.has("relaxed") || s.has("acquire") || s.has("release") || (s.has("volatile") && !s.has("shared"));
+  if (!is_store && is_atomic) {  // it may be polling
     this_thread().meeting = s.aligned();
     wait_for("a flag in memory");
   }
   const Access plain = s.has("shared") ? is_store ? Access::shared_write : Access::shared
                        : is_store      ? Access::global_write
                                        : Access::global_read;
-  record(is_atomic ? Access::atomic : plain, address, size_t(bytes) * s.size(data), Origin{s.code});
+  const Access strong = is_store ? Access::atomic : Access::polling_read;
+  record(is_atomic ? strong : plain, address, size_t(bytes) * s.size(data), Origin{s.code});
   for (int i = 0; i < s.size(data); ++i) {
     uint64_t value = s.at(data, i);
     std::memcpy(is_store ? address + ptrdiff_t{i} * bytes : static_cast<void*>(&value),

@@ -162,7 +162,7 @@ void count(Access access, const void* address, size_t bytes, Origin origin);
 void count_requests();  // of the running warp
 
 inline bool is_write(Access access) {
-  return access != Access::global_read && access != Access::shared;
+  return access == Access::global_write || access == Access::shared_write || access == Access::atomic;
 }
 inline bool is_shared(Access access) {
   return access == Access::shared || access == Access::shared_write;

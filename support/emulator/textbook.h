@@ -229,7 +229,8 @@ inline constexpr auto cudaGetDevice = flash::emulated::gives<0>,
 inline constexpr auto cudaGetDeviceCount = flash::emulated::gives<1>,
                       cudaOccupancyMaxActiveBlocksPerMultiprocessor = cudaGetDeviceCount;
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  *value = attribute;
+  const bool asks_for_sms = attribute == cudaDevAttrMultiProcessorCount;
+  *value = asks_for_sms ? flash::emulated::settings.multiprocessors : attribute;
   return cudaSuccess;
 }
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }

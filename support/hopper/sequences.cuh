@@ -44,7 +44,8 @@ struct SequenceSchedule : Schedule {
       const int row = work.tile * p.Br;
       if (row >= sequence.seq) continue;  // a spare strip
       works[n % length] = work;
-      sequences[n++ % length] = sequence;
+      if (lane() == 0) sequences[n % length] = sequence;
+      n++;
       // Rows that see no key still take one step, which gives them their zeros.
       const int last = std::max(last_key(sequence, row + p.Br - 1), 0) / p.Bc;
       for (int tile = 0; tile <= last; tile++) {
