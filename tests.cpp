@@ -1,13 +1,12 @@
 // The tests worth reading: answers that you can work out by hand, and the mistakes that they catch.
-// `make test` runs them with the exhaustive ones in tests/, and ARGS="-tc='cpu: causal*'" picks
-// some.
+// `make test` runs them with the exhaustive ones in tests/. ARGS="-tc='cpu: causal*'" picks some.
 //
 // Most start from "the ramp", in which Q = K = 0, every element of V's row j is j + 1, and dO = 1.
 // All scores are then equal, so a row's O is the mean of j + 1 over the keys that it sees, and its
 // LSE is the log of their number. A key's dV is the sum of the weights that the rows give it.
 //
-// A TEST_ON_EVERY_BACKEND runs on each back end that this machine has. `trial.run` runs both
-// passes, and returns false only for what a back end is known to refuse, such as fp32 on hopper.
+// A test runs on each back end that this machine has, and one with a ramp in each of their dtypes
+// too. `run` runs both passes.
 #include <mutex>
 #include <set>
 
@@ -19,102 +18,93 @@ namespace flash::test {
 // ---- Attention, worked by hand ----
 
 // Two rows over five keys see 4 and 5 of them. Of five rows over two keys, three see nothing.
-TEST_ON_EVERY_BACKEND("causal is aligned bottom right") {
-  with_ramp({.seq = 2, .seq_k = 5, .causal = true}, [&](Trial& trial, const Tensors& t) {
-    if (trial.run(backend)) CHECK_ROWS(t.o, {2.5, 3});
-  });
-  with_ramp({.seq = 5, .seq_k = 2, .causal = true}, [&](Trial& trial, const Tensors& t) {
-    if (!trial.run(backend)) return;
-    CHECK_ROWS(t.o, {0, 0, 0, 1, 1.5});
-    CHECK_ROWS(t.dv, {1.5, 0.5});
-  });
+TEST_WITH_RAMP("causal is aligned bottom right") {
+  Trial wide = ramp({.seq = 2, .seq_k = 5, .causal = true});
+  Trial tall = ramp({.seq = 5, .seq_k = 2, .causal = true});
+  wide.run();
+  tall.run();
+  CHECK_ROWS(wide.o, {2.5, 3});
+  CHECK_ROWS(tall.o, {0, 0, 0, 1, 1.5});
+  CHECK_ROWS(tall.dv, {1.5, 0.5});
 }
 
 // Key 0 has all of row 0's weight and half of row 1's.
-TEST_ON_EVERY_BACKEND("the backward heeds the causal flag") {
-  with_ramp({.seq = 2}, [&](Trial& trial, const Tensors& t) {
-    if (trial.run(backend)) CHECK_ROWS(t.dv, {1, 1});
-  });
-  with_ramp({.seq = 2, .causal = true}, [&](Trial& trial, const Tensors& t) {
-    if (trial.run(backend)) CHECK_ROWS(t.dv, {1.5, 0.5});
-  });
+TEST_WITH_RAMP("the backward heeds the causal flag") {
+  Trial t = ramp({.seq = 2});
+  t.run();
+  CHECK_ROWS(t.dv, {1, 1});
+  t.p.causal = true;
+  t.run();
+  CHECK_ROWS(t.dv, {1.5, 0.5});
 }
 
 // Here m = -inf and l = 0, so a careless exp(S - m) or O / l gives NaN.
-TEST_ON_EVERY_BACKEND("a row that sees nothing") {
-  with_ramp({.seq = 2}, [&](Trial& trial, const Tensors& t) {
-    SUBCASE("by ranges") { set_ranges(trial, {1, 0, 1, 0}); }
-    SUBCASE("by a bias") {
-      trial.p.bias = array_of<float>(trial.memory, {1, 1, 2, 1}, {0, -INFINITY});
-    }
-    SUBCASE("by bools") { trial.p.hidden = array_of<uint8_t>(trial.memory, {1, 1, 2, 1}, {0, 1}); }
-    if (!trial.run(backend)) return;
-    CHECK_ROWS(t.o, {1.5, 0});
-    CHECK_ROWS(t.lse, {std::log(2), -INFINITY});
-    CHECK_ROWS(t.dv, {0.5, 0.5});
-    CHECK_ROWS(t.dq, {0});
-    CHECK_ROWS(t.dk, {0});
-  });
+TEST_WITH_RAMP("a row that sees nothing") {
+  Trial t = ramp({.seq = 2});
+  SUBCASE("by ranges") { t.set_ranges({1, 0, 1, 0}); }
+  SUBCASE("by a bias") {
+    t.set_bias(by_row, [](int i, int) { return i == 1 ? -INFINITY : 0; });
+  }
+  SUBCASE("by bools") {
+    t.set_hidden(by_row, [](int i, int) { return i == 1; });
+  }
+  t.run();
+  CHECK_ROWS(t.o, {1.5, 0});
+  CHECK_ROWS(t.lse, {std::log(2), -INFINITY});
+  CHECK_ROWS(t.dv, {0.5, 0.5});
+  CHECK_ROWS(t.dq, {0});
+  CHECK_ROWS(t.dk, {0});
 }
 
 // The guard for such a row must not hide a NaN that the caller needs to see.
-TEST_ON_EVERY_BACKEND("a real NaN is not swallowed") {
-  with_ramp({.seq = 2}, [&](Trial& trial, const Tensors& t) {
-    SUBCASE("in Q") { set(t.q, 0, 0, 0, 5, NAN); }
-    SUBCASE("in the bias") {
-      trial.p.bias = array_of<float>(trial.memory, {1, 1, 2, 2}, {0, NAN, 0, 0});
-    }
-    if (!trial.run(backend)) return;
-    CHECK_ROWS(t.o, {NAN, 1.5});
-    CHECK_ROWS(t.lse, {NAN, std::log(2)});
-    CHECK_ROWS(t.dq, {NAN, 0});
-  });
+TEST_WITH_RAMP("a real NaN is not swallowed") {
+  Trial t = ramp({.seq = 2});
+  SUBCASE("in Q") { set(t.q, 0, 0, 0, 5, NAN); }
+  SUBCASE("in the bias") { t.p.bias = array_of<float>(t.memory, {1, 1, 2, 2}, {0, NAN, 0, 0}); }
+  t.run();
+  CHECK_ROWS(t.o, {NAN, 1.5});
+  CHECK_ROWS(t.lse, {NAN, std::log(2)});
+  CHECK_ROWS(t.dq, {NAN, 0});
 }
 
 // Row 0's largest score comes in its last tile, so all that it has summed must be rescaled to 0.
 // Row 1's comes first, and nothing after it may count. Both are 256, and e^256 overflows a float.
-TEST_ON_EVERY_BACKEND("one key far above the rest, early or late") {
-  with_ramp({.seq = 2, .seq_k = 250}, [&](Trial& trial, const Tensors& t) {
-    fill(rows_of(t.q, 0, 1), 8);
-    fill(rows_of(t.q, 1, 2), -8);
-    fill(rows_of(t.k, 249, 250), 4);
-    fill(rows_of(t.k, 0, 1), -4);
-    if (trial.run(backend)) CHECK_ROWS(t.o, {250, 1});
-  });
+TEST_WITH_RAMP("one key far above the rest, early or late") {
+  Trial t = ramp({.seq = 2, .seq_k = 250});
+  fill(rows_of(t.q, 0, 1), 8);
+  fill(rows_of(t.q, 1, 2), -8);
+  fill(rows_of(t.k, 249, 250), 4);
+  fill(rows_of(t.k, 0, 1), -4);
+  t.run();
+  CHECK_ROWS(t.o, {250, 1});
 }
 
 // Rows 0 to 3 have only keys with a bias of -1e9. Floats there are 64 apart, so LSE = m + log 32 is
 // just m, and P = exp(S - LSE) would be 1 for each key, not 1/32.
-TEST_ON_EVERY_BACKEND("a row with only hugely biased keys has the gradient of its mean") {
+TEST_WITH_RAMP("a row with only hugely biased keys has the gradient of its mean") {
   constexpr int seq = 32, padding = 4;
-  std::vector<float> bias(seq * seq, -1e9F);
   std::vector<double> dv(seq, double{padding} / seq);
   for (int i = padding; i < seq; i++) {
-    for (int j = padding; j <= i; j++) {
-      bias[i * seq + j] = 0;
-      dv[j] += 1.0 / (i + 1 - padding);
-    }
+    for (int j = padding; j <= i; j++) dv[j] += 1.0 / (i + 1 - padding);
   }
-  with_ramp({.seq = seq}, [&](Trial& trial, const Tensors& t) {
-    fill(rows_of(t.k, 31, 32), 8);  // which changes no score, but makes dQ the last key's dS
-    trial.p.bias = array_of(trial.memory, {1, 1, seq, seq}, bias);
-    if (!trial.run(backend)) return;
-    CHECK_ROWS(rows_of(t.o, 0, padding), {16.5});
-    CHECK_ROWS(rows_of(t.dq, 0, padding), {64 * (32 - 16.5) / seq});  // P (dP - δ), at dim 64
-    CHECK_ROWS(t.dv, dv);
-  });
+  Trial t = ramp({.seq = seq});
+  fill(rows_of(t.k, 31, 32), 8);  // which changes no score, but makes dQ the last key's dS
+  t.set_bias(by_row_and_key, [](int i, int j) { return padding <= j && j <= i ? 0 : -1e9; });
+  t.run();
+  CHECK_ROWS(rows_of(t.o, 0, padding), {16.5});
+  CHECK_ROWS(rows_of(t.dq, 0, padding), {64 * (32 - 16.5) / seq});  // P (dP - δ), at dim 64
+  CHECK_ROWS(t.dv, dv);
 }
 
 // ---- Awkward lengths ----
 
 // A tile is padded with keys of 0. Unless they are hidden, they score 0 like the rest, and count.
-TEST_ON_EVERY_BACKEND("padding keys count for nothing") {
+TEST_WITH_RAMP("padding keys count for nothing") {
   for (const int keys : {1, 31, 33, 129}) {
-    with_ramp({.seq_k = keys}, [&](Trial& trial, const Tensors& t) {
-      if (!trial.run(backend)) return;
-      CHECK_ROWS(t.o, {(keys + 1) / 2.0});
-      CHECK_ROWS(t.dv, {1.0 / keys});
-    });
+    Trial t = ramp({.seq_k = keys});
+    t.run();
+    CHECK_ROWS(t.o, {(keys + 1) / 2.0});
+    CHECK_ROWS(t.dv, {1.0 / keys});
   }
 }
 
@@ -137,11 +127,9 @@ TEST_ON_EVERY_BACKEND("lengths on and off the tile") {
 using Numbers = std::vector<float>;
 
 static Numbers softmax_of(const Numbers& x, float scale, Dtype dtype, Backend backend) {
-  auto w = cli::random_workload(
-      Softmax{.seq = 1, .seq_k = int(x.size()), .dtype = dtype, .scale = scale});
-  const cli::SoftmaxTensors t = cli::tensors_of(w.p, w.g);
-  for (int j = 0; j < w.p.seq_k; j++) set(t.x, 0, 0, 0, j, x[j]);
-  REQUIRE(bool(cli::run(w, backend)));
+  SoftmaxTrial t({.seq = 1, .seq_k = int(x.size()), .dtype = dtype, .scale = scale}, backend);
+  for (int j = 0; j < t.p.seq_k; j++) set(t.x, 0, 0, 0, j, x[j]);
+  t.run();
   return values_of(t.y);
 }
 
@@ -203,21 +191,18 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
   leave_out = usual;
 }
 
-// Why the emulated kernels fail on random inputs of this shape, or nothing if they pass.
-static std::string failure_of(const auto& shape) {
+static std::string failure_of(auto trial) {
   const emulated::Monitor monitor;  // some barriers are needed only by CUDA's memory model
-  auto w = cli::random_workload(shape);
-  const Status status = cli::run(w, Backend::emulated);
-  return status ? cli::check_outputs(w.p, w.g).failure() : status.message;
+  return trial.failure();
 }
 
 TEST_CASE("emulator: attention fails without any one of its barriers and waits") {
-  leave_out_each_barrier([] { return failure_of(Attention{.seq = 150, .seq_k = 150, .dim = 64}); },
-                         11);
+  leave_out_each_barrier([] { return failure_of(Trial({.seq = 150}, Backend::emulated)); }, 11);
 }
 
 TEST_CASE("emulator: softmax fails without its barrier") {
-  leave_out_each_barrier([] { return failure_of(Softmax{.seq = 2, .seq_k = 8192}); }, 1);
+  const Softmax long_rows = {.seq = 2, .seq_k = 8192};
+  leave_out_each_barrier([&] { return failure_of(SoftmaxTrial(long_rows, Backend::emulated)); }, 1);
 }
 
 }  // namespace flash::test

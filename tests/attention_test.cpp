@@ -5,7 +5,6 @@ namespace flash::test {
 
 using enum Dtype;
 using enum Storage;
-using enum Varies;
 
 TEST_ON_EVERY_BACKEND("head sizes") {
   std::vector<Case> cases;
@@ -77,20 +76,11 @@ TEST_ON_EVERY_BACKEND("biases and bool masks") {
 TEST_ON_EVERY_BACKEND("16-bit biases, and bool masks in which a zero hides") {
   std::vector<Case> cases;
   for (const Varies varies : {by_key, by_head_and_key, by_row_and_key, by_row, everywhere}) {
-    Case c = {.batch = 2,
-              .heads = 2,
-              .kv_heads = 1,
-              .seq = 40,
-              .seq_k = 135,
-              .bias = varies,
-              .bias16 = true};
+    Case c = {.batch = 2, .heads = 2, .kv_heads = 1, .seq = 40, .seq_k = 135, .bias = varies};
+    c.bias16 = true;
     cases.push_back(c);
-    cases.push_back({.seq = 136,
-                     .dtype = fp16,
-                     .bias = varies,
-                     .hidden = by_key,
-                     .bias16 = true,
-                     .invert_hidden = true});
+    cases.push_back({.seq = 136, .dtype = fp16, .bias = varies, .hidden = by_key, .bias16 = true});
+    cases.back().invert_hidden = true;
     cases.push_back({.batch = 2, .seq = 40, .seq_k = 135, .hidden = varies, .invert_hidden = true});
   }
   expect_right(cases, backend);
@@ -121,11 +111,10 @@ TEST_ON_EVERY_BACKEND("a bias for each head, row and key, which the batches shar
     c.bias16 = true;
     cases.push_back(c);
   }
-  for_each_case(cases, [&](const Case& c) {
-    Trial trial(c);
-    trial.p.bias16.batch = 0;
-    REQUIRE(trial.run(backend));
-    expect_right_everywhere(trial, backend);
+  for_each_case(cases, backend, [&](Trial& t) {
+    t.p.bias16.batch = 0;
+    t.run();
+    expect_right(t);
   });
 }
 
@@ -196,11 +185,10 @@ TEST_ON_GPUS("packed sequences that end at or beside the edge of a tile") {
                                    {.heads = 2, .seq = seq, .dtype = fp16, .causal = true},
                                    {.heads = 2, .seq = seq, .dim = 128, .dtype = fp16},
                                    {.heads = 2, .seq = seq, .dim = 128, .causal = true}};
-  for_each_case(cases, [&](const Case& c) {
-    Trial trial(c);
-    set_sequences(trial, starts, starts);
-    REQUIRE(trial.run(backend));
-    expect_right_everywhere(trial, backend);
+  for_each_case(cases, backend, [&](Trial& t) {
+    t.set_sequences(starts, starts);
+    t.run();
+    expect_right(t);
   });
 }
 
@@ -228,7 +216,7 @@ TEST_ON_REAL_BACKENDS("long sequences") {
                 {.seq = 1100, .dtype = fp32, .causal = true, .storage = bhds},
                 {.heads = 2, .seq = 3, .seq_k = 20000},
                 {.seq = 20000, .seq_k = 3, .dtype = fp16},
-                {.seq = 9000, .dim = 16, .pattern = Pattern::global_sliding_window},
+                {.seq = 9000, .dim = 16, .pattern = "global-sliding-window"},
                 {.seq = 5000, .dim = 32, .causal = true, .sequences = 40}},
                backend);
 }
@@ -240,15 +228,11 @@ TEST_ON_GPUS("long rows, with every head size and mask") {
   for (const int dim : {24, 64, 72, 96, 120, 168}) {
     cases.push_back(
         {.heads = 2, .seq = 333, .seq_k = 2200, .dim = dim, .causal = true, .d_lse = true});
-    cases.push_back({.heads = 4,
-                     .kv_heads = 2,
-                     .seq = 601,
-                     .seq_k = 900,
-                     .dim = dim,
-                     .dtype = fp16,
-                     .range_columns = 4,
-                     .mask_per_head = true,
-                     .seed = uint64_t(dim)});
+    Case c = {
+        .heads = 4, .kv_heads = 2, .seq = 601, .seq_k = 900, .dtype = fp16, .range_columns = 4};
+    c.dim = c.seed = dim;
+    c.mask_per_head = true;
+    cases.push_back(c);
   }
   for (const Varies varies : {by_key, by_head_and_key}) {
     cases.push_back({.heads = 4, .kv_heads = 2, .seq = 400, .seq_k = 2100, .bias = varies});
@@ -263,15 +247,9 @@ TEST_ON_GPUS("long rows, with every head size and mask") {
 
 // With one kv head, the blocks that make dK and dV each take some of the query heads.
 TEST_ON_EVERY_BACKEND("query heads that are split among blocks") {
-  expect_right({{.heads = 4, .kv_heads = 1, .seq = 260, .seq_k = 40, .dim = 16},
-                {.heads = 3,
-                 .kv_heads = 1,
-                 .seq = 520,
-                 .seq_k = 20,
-                 .dim = 7,
-                 .dtype = fp32,
-                 .storage = odd}},
-               backend);
+  Case awkward = {.heads = 3, .kv_heads = 1, .seq = 520, .seq_k = 20, .dim = 7, .dtype = fp32};
+  awkward.storage = odd;
+  expect_right({{.heads = 4, .kv_heads = 1, .seq = 260, .seq_k = 40, .dim = 16}, awkward}, backend);
 }
 
 // The hopper kernels are persistent. With far more tiles than a card has SMs, each block takes one

@@ -6,8 +6,6 @@
 namespace flash::test {
 namespace {
 
-using cli::Shape;
-
 // A row to start or end a range at: often a tile's edge, and sometimes far past the last row.
 int random_row(Dice& dice, int seq) {
   if (dice.one_in(10)) return dice.one_of({0, seq, seq + 1, INT_MAX});
@@ -29,18 +27,17 @@ void append_random_ranges(std::vector<int32_t>& ranges, const Attention& p, Dice
 }
 
 // A pattern's own ranges, with documents, a window and evictions that differ for each table.
-void append_pattern(std::vector<int32_t>& ranges, const Attention& p, Pattern pattern, Dice& dice) {
-  AttentionWorkload scratch = {cli::Memory(), p};
-  const int third = std::max(p.seq_k / 3, 1);
-  cli::add_pattern(scratch, pattern,
-                   {dice.between(1, third), {dice.between(1, third)}, dice.bits()});
-  const int32_t* first = scratch.p.ranges.data;
-  ranges.insert(ranges.end(), first, first + int64_t{p.seq_k} * p.range_columns);
+void append_pattern(std::vector<int32_t>& ranges, const Attention& p, const MaskPattern& pattern,
+                    Dice& dice) {
+  const int third = std::max(p.seq_k / 3, 1), size = p.seq_k * pattern.columns;
+  const PatternSizes sizes = {dice.between(1, third), {dice.between(1, third)}, dice.bits()};
+  ranges.resize(ranges.size() + size);
+  write_ranges(pattern, sizes, p.seq, p.seq_k, &ranges[ranges.size() - size]);
 }
 
-void add_ranges(AttentionWorkload& w, const Case& c, Dice& dice) {
+void add_ranges(Trial& w, const Case& c, Dice& dice) {
   Attention& p = w.p;
-  cli::add_pattern(w, c.pattern, {.seed = c.seed});
+  add_pattern(w, pattern_named(c.pattern), {.seed = c.seed});
   if (c.range_columns) p.range_columns = c.range_columns;
   if (!c.range_columns && !(c.mask_per_head && p.range_columns)) return;
 
@@ -48,11 +45,8 @@ void add_ranges(AttentionWorkload& w, const Case& c, Dice& dice) {
   if (c.mask_per_head) shape = {p.batch, p.kv_heads, p.seq_k, p.range_columns};
   std::vector<int32_t> ranges;
   for (int64_t table = 0; table < shape[0] * shape[1]; table++) {
-    if (c.range_columns) {
-      append_random_ranges(ranges, p, dice);
-    } else {
-      append_pattern(ranges, p, c.pattern, dice);
-    }
+    if (c.range_columns) append_random_ranges(ranges, p, dice);
+    if (!c.range_columns) append_pattern(ranges, p, pattern_named(c.pattern), dice);
   }
   p.ranges = array_of(w.memory, shape, ranges);
 }
@@ -97,7 +91,7 @@ std::vector<bool> scattering(Shape shape, Dice& dice) {
 
 // `element` turns whether a score is hidden into what the array holds for it.
 template <class T>
-View<const T> random_mask(AttentionWorkload& w, Varies varies, Dice& dice, auto element) {
+View<const T> random_mask(Trial& w, Varies varies, Dice& dice, auto element) {
   if (varies == Varies::absent) return {};
   const Shape shape = shape_of(varies, w.p);
   std::vector<T> values;
@@ -107,7 +101,7 @@ View<const T> random_mask(AttentionWorkload& w, Varies varies, Dice& dice, auto 
   return array_of(w.memory, shape, values);
 }
 
-void add_bias(AttentionWorkload& w, const Case& c, Dice& dice) {
+void add_bias(Trial& w, const Case& c, Dice& dice) {
   const auto bias = [&](bool hidden) {
     if (hidden) return -INFINITY;
     return c.bias == Varies::banded ? 0 : float(dice.between(-3000, 3000)) / 1000;
@@ -124,30 +118,58 @@ void add_bias(AttentionWorkload& w, const Case& c, Dice& dice) {
 }
 
 // Cutting at random places leaves some sequences empty.
-const int32_t* random_cuts(AttentionWorkload& w, int length, Dice& dice) {
+std::vector<int32_t> random_cuts(int sequences, int length, Dice& dice) {
   std::vector<int32_t> cuts = {0, length};
-  while (std::ssize(cuts) <= w.p.sequences) {
+  while (std::ssize(cuts) <= sequences) {
     cuts.push_back(dice.one_in(5) ? cuts.back() : dice.between(0, length));
   }
   std::ranges::sort(cuts);
-  return array_of(w.memory, {1, 1, 1, std::ssize(cuts)}, cuts).data;
+  return cuts;
+}
+
+template <class T>
+View<const T> given_mask(Trial& t, Varies varies, const auto& value) {
+  const Shape shape = shape_of(varies, t.p);
+  std::vector<T> values;
+  for_each_element({.shape = shape},
+                   [&](int, int, int i, int j) { values.push_back(value(i, j)); });
+  return array_of(t.memory, shape, values);
 }
 
 }  // namespace
 
-void add_masks(AttentionWorkload& w, const Case& c) {
-  Attention& p = w.p;
-  Dice dice(random_bits(c.seed, 0));
-  add_ranges(w, c, dice);
-  add_bias(w, c, dice);
+void Trial::add_masks() {
+  Dice dice(random_bits(shape.seed, 0));
+  add_ranges(*this, shape, dice);
+  add_bias(*this, shape, dice);
   const auto any_nonzero = dice.one_of<uint8_t>({1, 2, 255});
-  const auto flag = [&](bool hidden) { return hidden != c.invert_hidden ? any_nonzero : 0; };
-  p.hidden = random_mask<uint8_t>(w, c.hidden, dice, flag);
-  p.invert_hidden = c.invert_hidden;
-  if (c.sequences == 0) return;
-  p.sequences = c.sequences;
-  p.cu_seqlens_q = random_cuts(w, p.seq, dice);
-  p.cu_seqlens_k = p.seq == p.seq_k ? p.cu_seqlens_q : random_cuts(w, p.seq_k, dice);
+  const auto flag = [&](bool hidden) { return hidden != shape.invert_hidden ? any_nonzero : 0; };
+  p.hidden = random_mask<uint8_t>(*this, shape.hidden, dice, flag);
+  p.invert_hidden = shape.invert_hidden;
+  if (shape.sequences == 0) return;
+  const std::vector<int32_t> rows = random_cuts(shape.sequences, p.seq, dice);
+  set_sequences(rows, p.seq == p.seq_k ? rows : random_cuts(shape.sequences, p.seq_k, dice));
+  if (p.seq == p.seq_k) p.cu_seqlens_k = p.cu_seqlens_q;  // as callers pass one table twice
+}
+
+void Trial::set_bias(Varies varies, const std::function<double(int, int)>& value) {
+  p.bias = given_mask<float>(*this, varies, value);
+  p.bias16 = {};
+}
+
+void Trial::set_hidden(Varies varies, const std::function<bool(int, int)>& value) {
+  p.hidden = given_mask<uint8_t>(*this, varies, value);
+}
+
+void Trial::set_ranges(const std::vector<int32_t>& columns) {
+  p.range_columns = int(columns.size()) / p.seq_k;
+  p.ranges = array_of(memory, {1, 1, p.seq_k, p.range_columns}, columns);
+}
+
+void Trial::set_sequences(const std::vector<int32_t>& rows, const std::vector<int32_t>& keys) {
+  p.sequences = int(rows.size()) - 1;
+  p.cu_seqlens_q = array_of(memory, {1, 1, 1, p.sequences + 1}, rows).data;
+  p.cu_seqlens_k = array_of(memory, {1, 1, 1, p.sequences + 1}, keys).data;
 }
 
 }  // namespace flash::test

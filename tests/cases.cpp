@@ -4,18 +4,15 @@
 #include <cstring>
 #include <numeric>
 
-#include "support/common/text.h"
-#include "support/common/numbers.h"
-
 namespace flash::test {
 namespace {
 
-using flash::concat;
-using cli::Shape;
-
 constexpr size_t guard_bytes = 1024;
 constexpr unsigned char untouched = 0xff;  // what cli::Memory fills new memory with
-constexpr double check_effort = sanitized ? 2e4 : 1.5e5;
+constexpr double check_effort = sanitized ? 2e4 : 2e5;
+constexpr std::array dtype_names = {"bf16", "fp16", "fp32"};
+
+std::string last_run;
 
 std::string describe(const char* name, Varies varies) {
   constexpr std::array axes = {"", "key", "head+key", "row+key", "row", "all", "band"};
@@ -24,7 +21,7 @@ std::string describe(const char* name, Varies varies) {
 
 std::string describe_masks(const Case& c) {
   std::string text = c.causal ? " causal" : "";
-  if (c.pattern != Pattern::full) text += concat(" ", patterns[size_t(c.pattern)].name);
+  if (c.pattern != "full") text += concat(" ", c.pattern);
   if (c.range_columns) text += concat(" ranges-of-", c.range_columns);
   if (c.mask_per_head) text += " per-head";
   if (c.sequences) text += concat(" packed-", c.sequences);
@@ -34,9 +31,9 @@ std::string describe_masks(const Case& c) {
 
 // The axes from outermost to innermost.
 std::array<int, 4> order_of(Storage storage, Dice& dice) {
-  if (storage == Storage::bhsd) return {0, 1, 2, 3};
-  if (storage == Storage::bhds) return {0, 1, 3, 2};
-  std::array order = {0, 2, 1, 3};
+  if (storage == Storage::bhsd) return cli::axes_of(cli::Layout::bhsd);
+  if (storage == Storage::bhds) return cli::axes_of(cli::Layout::bhds);
+  std::array order = cli::axes_of(cli::Layout::bshd);
   for (int n = 3; n > 0 && storage == Storage::shuffled; n--) {
     std::swap(order[n], order[dice.between(0, n)]);
   }
@@ -103,24 +100,40 @@ Difference compare(const Tensor& x, const Tensor& y) {
   return worst;
 }
 
+// Each pass has no more workspace than its own plan asks for. Afterwards the workload's host memory
+// holds the results.
+template <class Workload>
+Status run_passes(Workload& w, const cli::Staged<Workload>& staged) {
+  Launch launch = staged.launch;
+  launch.workspace_bytes = plan_forward(staged.p, launch).workspace_bytes;
+  Status status = forward(staged.p, launch);
+  if constexpr (cli::is_attention<decltype(w.p)>) {
+    launch.workspace_bytes = plan_backward(staged.p, staged.g, launch).workspace_bytes;
+  }
+  if (status && cli::has_backward(w.g)) status = backward(staged.p, staged.g, launch);
+  if (status && launch.on_gpu) w.memory.download();
+  return status;
+}
+
 }  // namespace
 
 bool is_present(Backend backend) {
   if (backend == Backend::automatic) backend = Backend::hopper;
   if (!cli::is_gpu(backend)) return true;
   if (!cli::find_gpu().present) return false;
-  if (backend == Backend::cuda) return true;
-  const Attention plainest = {.seq = 128, .seq_k = 128, .dim = 64};
-  const AttentionWorkload w =
-      cli::random_workload(plainest, 0, cli::Layout::bshd, cli::Memory(true));
-  return bool(cli::plan(w, backend).status);
+  return backend == Backend::cuda || cli::plan(Trial({.seq = 128}, backend), backend).status;
+}
+
+void run_test(void (*body)(Backend), Backend backend) {
+  last_run = "nothing";
+  INFO("last run: ", last_run);  // which doctest reads only when something fails
+  body(backend);
 }
 
 std::string describe(const Case& c) {
-  constexpr std::array dtypes = {"bf16", "fp16", "fp32"};
   constexpr std::array storages = {"bshd", "bhsd", "packed-qkv", "gaps", "bhds", "odd", "shuffled"};
   std::string text = concat("b", c.batch, " h", c.heads, "/", c.kv_heads, " seq ", c.seq, "x",
-                            c.seq_k, " d", c.dim, " ", dtypes[size_t(c.dtype)], " ",
+                            c.seq_k, " d", c.dim, " ", dtype_names[size_t(c.dtype)], " ",
                             storages[size_t(c.storage)], describe_masks(c));
   if (!std::isnan(c.scale)) text += concat(" scale ", c.scale);
   if (c.deviation != 1 || c.mean != 0) text += concat(" inputs ", c.mean, "+-", c.deviation);
@@ -148,18 +161,66 @@ Attention problem_of(const Case& c) {
           .causal = c.causal};
 }
 
-Trial::Trial(const Case& c) : case_(c) {
-  p = problem_of(c);
-  g.deterministic = c.deterministic;
+// ---- Trials ----
+
+template <class Workload>
+Status Runnable<Workload>::attempt() {
+  const Plan plan = cli::plan(*this, backend);
+  if (!plan.status) return plan.status;
+  cli::Staged<Workload> staged(*this, plan);
+  staged.launch.traffic = &traffic;
+  return run_passes<Workload>(*this, staged);
+}
+
+template <class Workload>
+flash::Check Runnable<Workload>::check(const CheckOptions& options) const {
+  Workload views = {.p = this->p, .g = this->g};
+  std::vector<Candidate> outputs;
+  for (const cli::Slot& slot : views.slots()) {
+    if (slot.is_output()) outputs.push_back({slot.tensor.input(), slot.tensor.dtype});
+  }
+  return check_outputs(views.p, views.g, outputs, options);
+}
+
+template <class Workload>
+std::string Runnable<Workload>::failure(const CheckOptions& options) {
+  const Status status = attempt();
+  return status ? check(options).failure() : status.message;
+}
+
+template struct Runnable<cli::AttentionWorkload>;
+template struct Runnable<cli::SoftmaxWorkload>;
+
+SoftmaxTrial::SoftmaxTrial(const Softmax& shape, Backend backend, uint64_t seed)
+    : Runnable{{.p = shape}, backend} {
+  add_random_inputs(*this, seed, cli::Layout::bhsd);
+  add_outputs(*this, cli::Layout::bhsd);
+  const std::vector<cli::Slot> s = slots();
+  std::tie(x, dy, y, dx) = std::tie(s[0].tensor, s[1].tensor, s[2].tensor, s[3].tensor);
+}
+
+void SoftmaxTrial::run() {
+  const Status status = attempt();
+  REQUIRE_MESSAGE(bool(status), status.message);
+}
+
+Tensors tensors_of(const cli::AttentionWorkload& w) {
+  cli::AttentionWorkload views = {.p = w.p, .g = w.g};
+  const std::vector<cli::Slot> s = views.slots();
+  return {s[0].tensor, s[1].tensor, s[2].tensor, s[3].tensor, s[4].tensor,
+          s[5].tensor, s[6].tensor, s[7].tensor, s[8].tensor};
+}
+
+Trial::Trial(const Case& c, Backend backend) : Runnable{{.p = problem_of(c)}, backend}, shape(c) {
   place_tensors();
-  add_masks(*this, c);
+  static_cast<Tensors&>(*this) = tensors_of(*this);
+  add_masks();
 
   Dice dice(c.seed);
-  const Tensors t = tensors();
-  for (const Tensor& input : {t.q, t.k, t.v}) input.fill_normal(dice.bits(), c.deviation, c.mean);
-  t.d_o.fill_normal(dice.bits());
+  for (const Tensor& input : {q, k, v}) input.fill_normal(dice.bits(), c.deviation, c.mean);
+  d_o.fill_normal(dice.bits());
   if (!c.d_lse) return;
-  const Tensor d_lse = memory.tensor(t.lse.shape, Dtype::fp32, cli::Layout::bhsd);
+  const Tensor d_lse = memory.tensor(lse.shape, Dtype::fp32, cli::Layout::bhsd);
   d_lse.fill_normal(dice.bits(), 4);
   g.d_lse = static_cast<const float*>(d_lse.view.data);
 }
@@ -171,28 +232,28 @@ char* Trial::allocate(size_t bytes) {
   return block + guard_bytes;
 }
 
-Output Trial::place(Shape shape, Dice& dice) {
-  const Storage storage = case_.storage;
+Output Trial::place(Shape size, Dice& dice) {
+  const Storage storage = shape.storage;
   const int gap = storage == Storage::gaps ? 8 : storage == Storage::odd ? 1 : 0;
   const std::array order = order_of(storage, dice);
   Shape strides = {};
-  int64_t size = 1, start = gap;
+  int64_t count = 1, start = gap;
   for (int n = 3; n >= 0; n--) {
     const int axis = order[n];
     const bool backwards = storage == Storage::shuffled && dice.one_in(4);
-    strides[axis] = backwards ? -size : size;
-    if (backwards) start += size * (shape[axis] - 1);
-    size = size * shape[axis] + gap;
+    strides[axis] = backwards ? -count : count;
+    if (backwards) start += count * (size[axis] - 1);
+    count = count * size[axis] + gap;
   }
-  char* first = allocate(size * size_of(p.dtype)) + start * size_of(p.dtype);
+  char* first = allocate(count * size_of(p.dtype)) + start * size_of(p.dtype);
   return {first, strides[0], strides[1], strides[2], strides[3]};
 }
 
 void Trial::place_tensors() {
-  Dice dice(~case_.seed);
-  const Shape rows = tensors().q.shape, keys = tensors().k.shape;
+  Dice dice(~shape.seed);
+  const Shape rows = tensors_of(*this).q.shape, keys = tensors_of(*this).k.shape;
   const auto place_three = [&]() -> std::array<Output, 3> {
-    if (case_.storage != Storage::packed_qkv) {
+    if (shape.storage != Storage::packed_qkv) {
       return {place(rows, dice), place(keys, dice), place(keys, dice)};
     }
     const Shape all = {p.batch, p.heads + 2 * p.kv_heads, std::max(p.seq, p.seq_k), p.dim};
@@ -209,11 +270,7 @@ void Trial::place_tensors() {
   p.v = Tensor{v}.input();
   p.o = place(rows, dice);
   p.lse = reinterpret_cast<float*>(allocate(sizeof(float) * p.batch * p.heads * p.seq));
-  g = {Tensor{place(rows, dice)}.input(), dq, dk, dv, g.deterministic};
-}
-
-void erase_outputs(const AttentionWorkload& w) {
-  for (const Tensor& output : outputs_of(w)) erase(output);
+  g = {Tensor{place(rows, dice)}.input(), dq, dk, dv, shape.deterministic};
 }
 
 // A weighted sum of all memory that is not part of an output.
@@ -224,34 +281,30 @@ uint64_t Trial::fingerprint() const {
 #pragma omp parallel for reduction(+ : sum) if (block.size() > 1 << 20)
     for (size_t at = 0; at < block.size(); at += guard_bytes) sum += weigh(start + at, guard_bytes);
   }
-  for (const Tensor& output : outputs_of(*this)) sum -= weigh(output);
+  for (const Tensor& output : tensors_of(*this).outputs()) sum -= weigh(output);
   return sum;
 }
 
-bool Trial::run(Backend backend) {
+void Trial::run() {
+  last_run = describe(shape);
   const Plan plan = cli::plan(*this, backend);
-  if (!plan.status && may_refuse(case_, backend)) {
-    CHECK(plan.status.code == Status::bad_input);
-    return false;
-  }
   REQUIRE_MESSAGE(bool(plan.status), plan.status.message);
   REQUIRE((plan.backend == backend || backend == Backend::automatic));
 
   // Garbage that reads as NaN and -1, as huge numbers, or as small ones. Any alignment must do.
-  Dice dice(case_.seed + runs_++);
+  Dice dice(shape.seed + runs_++);
   const size_t lead = guard_bytes + dice.between(0, 255), bytes = plan.workspace_bytes;
   cli::Memory scratch;
   char* block = scratch.allocate(double(lead + bytes + guard_bytes));
   std::memset(block + lead, dice.one_of({0xff, 0x7e, 0x01}), bytes);
 
-  erase_outputs(*this);
+  for (const Tensor& output : tensors_of(*this).outputs()) erase(output);
   const uint64_t before = fingerprint();
-  cli::Staged<AttentionWorkload> staged(*this, {plan.status, plan.backend});
+  cli::Staged<Workload> staged(*this, {plan.status, plan.backend});
   const bool on_gpu = staged.launch.on_gpu;
   if (on_gpu) scratch.upload();
   staged.launch.workspace = on_gpu ? scratch.on_gpu(block + lead) : block + lead;
-  staged.launch.workspace_bytes = bytes;
-  const Status status = cli::run<AttentionWorkload>(*this, staged);
+  const Status status = run_passes<Workload>(*this, staged);
   REQUIRE_MESSAGE(bool(status), status.message);
   if (on_gpu) scratch.download();
 
@@ -260,41 +313,79 @@ bool Trial::run(Backend backend) {
   const char* end = block + lead + bytes;
   CHECK_MESSAGE(std::all_of(end, end + guard_bytes, intact), "it wrote past the workspace");
   CHECK_MESSAGE(fingerprint() == before, "it wrote to an input, or beside an output");
-  return true;
 }
 
-flash::Check expect_right(const AttentionWorkload& w) {
-  const flash::Check check = cli::check_outputs(w.p, w.g, {check_effort});
+// ---- Expectations ----
+
+void for_each_case(const std::vector<Case>& cases, Backend backend,
+                   const std::function<void(Trial&)>& body) {
+  bool one_must_run = false;
+  for (size_t n = 0; n < cases.size(); n++) {
+    const bool in_quarter = n % 4 == n / 4 % 4;  // a diagonal, so as not to follow a table's period
+    if (sanitized && cases.size() >= 4 && !in_quarter) continue;
+    one_must_run = one_must_run || !may_refuse(cases[n], backend);
+    SUBCASE(describe(cases[n]).c_str()) {
+      Trial trial(cases[n], backend);
+      const bool refused = cli::plan(trial, backend).status.code == Status::bad_input;
+      if (!refused || !may_refuse(cases[n], backend)) body(trial);
+    }
+  }
+  CHECK(one_must_run);
+}
+
+flash::Check expect_right(const Trial& t) {
+  const flash::Check check = t.check({check_effort});
   CHECK_MESSAGE(check.passed(), check.failure());
+  if (!check.sampled() || t.backend == Backend::cpu) return check;
+
+  Runnable<cli::AttentionWorkload> on_cpu = {{.p = t.p, .g = t.g}};
+  add_outputs(on_cpu, cli::Layout::bshd);
+  REQUIRE(bool(on_cpu.attempt()));
+  expect_close(tensors_of(t), tensors_of(on_cpu), check);
   return check;
+}
+
+void expect_right(const std::vector<Case>& cases, Backend backend) {
+  for_each_case(cases, backend, [](Trial& t) {
+    t.run();
+    expect_right(t);
+  });
 }
 
 // The check reports one row's limit. Rows that it did not sample may hold larger values, so the
 // back ends may also differ by a few roundings of the largest.
-void expect_right_everywhere(const AttentionWorkload& w, Backend backend) {
-  constexpr double affordable = 2e10;  // scores times dim
-  const flash::Check check = expect_right(w);
-  const double work = double(check.all_rows) * w.p.seq_k * w.p.dim;
-  if (!check.sampled() || !check.passed() || backend == Backend::cpu || work > affordable) return;
-
-  AttentionWorkload on_cpu = {cli::Memory(), w.p, w.g};
-  cli::add_outputs(on_cpu, cli::Layout::bshd);
-  REQUIRE(bool(cli::run(on_cpu, Backend::cpu)));
-  const std::array ours = outputs_of(w), cpus = outputs_of(on_cpu);
+void expect_close(const Tensors& x, const Tensors& y, const flash::Check& check) {
   for (size_t n = 0; n < check.outputs.size(); n++) {
-    const Difference difference = compare(cpus[n], ours[n]);
-    INFO(check.outputs[n].name, " differs from the cpu's in row ", difference.row,
-         " of [b, h, seq]");
-    CHECK(difference.largest <=
-          8 * rounding_of(ours[n].dtype) * difference.largest_value + 2 * check.outputs[n].limit);
+    const Difference difference = compare(y.outputs()[n], x.outputs()[n]);
+    const double roundings = 8 * rounding_of(x.outputs()[n].dtype) * difference.largest_value;
+    INFO(check.outputs[n].name, " differs in row ", difference.row, " of [b, h, seq]");
+    CHECK(difference.largest <= roundings + 2 * check.outputs[n].limit);
   }
 }
 
-void expect_right(const std::vector<Case>& cases, Backend backend) {
-  for_each_case(cases, [&](const Case& c) {
-    Trial trial(c);
-    if (trial.run(backend)) expect_right_everywhere(trial, backend);
-  });
+void expect_same(const Trial& x, const Trial& y) {
+  constexpr std::array names = {"O", "LSE", "dQ", "dK", "dV"};
+  for (size_t n = 0; n < names.size(); n++) {
+    const Difference difference = compare(x.outputs()[n], y.outputs()[n]);
+    const double roundings = n < 2 || x.g.deterministic ? 0 : 2;
+    INFO(std::string(names[n]), " differs in row ", difference.row, " of [b, h, seq]");
+    CHECK(difference.largest <= roundings * rounding_of(x.p.dtype) * difference.largest_value);
+  }
+}
+
+// ---- Tensors ----
+
+void for_each_element(const Tensor& tensor, const std::function<void(int, int, int, int)>& body) {
+  const auto [batches, heads, rows, columns] = tensor.shape;
+  for (int64_t n = 0; n < batches * heads * rows; n++) {
+    const int batch = int(n / rows / heads), head = int(n / rows % heads), row = int(n % rows);
+    for (int column = 0; column < columns; column++) body(batch, head, row, column);
+  }
+}
+
+void set(const Tensor& t, int batch, int head, int row, int column, float x) {
+  with_type(t.dtype,
+            [&]<class T>(T) { *address<T>(t.view, batch, head, row, column) = round_to<T>(x); });
 }
 
 void fill(const Tensor& tensor, float value) {
@@ -319,19 +410,26 @@ bool all_finite(const Tensor& tensor) {
   return std::ranges::all_of(values_of(tensor), [](float x) { return std::isfinite(x); });
 }
 
-std::array<Tensor, 5> outputs_of(const AttentionWorkload& w) {
-  const Tensors t = cli::tensors_of(w.p, w.g);
-  return {t.o, t.lse, t.dq, t.dk, t.dv};
+void gpu_copy(void* to, const void* from, size_t bytes) {
+  cli::find_gpu().copy(static_cast<char*>(to), static_cast<const char*>(from), bytes, nullptr);
 }
 
-void expect_same(const AttentionWorkload& x, const AttentionWorkload& y) {
-  constexpr std::array names = {"O", "LSE", "dQ", "dK", "dV"};
-  for (size_t n = 0; n < names.size(); n++) {
-    const Difference difference = compare(outputs_of(x)[n], outputs_of(y)[n]);
-    const bool exact = n < 2 || x.g.deterministic;
-    INFO(std::string(names[n]), " differs in row ", difference.row, " of [b, h, seq]");
-    CHECK(difference.largest <=
-          (exact ? 0 : 2 * rounding_of(x.p.dtype) * difference.largest_value));
+// ---- Answers worked by hand ----
+
+Trial Ramp::operator()(Case shape) const {
+  shape.dtype = dtype;
+  Trial t(shape, backend);
+  fill(t.q, 0);
+  fill(t.k, 0);
+  set_ramp(t.v, 1);
+  fill(t.d_o, 1);
+  return t;
+}
+
+void in_each_dtype(Backend backend, void (*body)(Ramp)) {
+  for (const Dtype dtype : all_dtypes) {
+    if (may_refuse({.dtype = dtype}, backend)) continue;
+    SUBCASE(dtype_names[size_t(dtype)]) { body({backend, dtype}); }
   }
 }
 
@@ -340,31 +438,19 @@ void set_ramp(const Tensor& v, float first) {
 }
 
 void check_rows(const char* name, const Tensor& tensor, const std::vector<double>& expected) {
+  REQUIRE(tensor.shape[2] > 0);
   REQUIRE((expected.size() == 1 || std::ssize(expected) == tensor.shape[2]));
   std::string wrong;
   for_each_element(tensor, [&](int batch, int head, int row, int column) {
-    const double got = tensor.get(batch, head, row, column),
-                 right = expected[row % expected.size()];
+    const double got = tensor.get(batch, head, row, column);
+    const double right = expected[row % expected.size()];
     const double allowed = std::isinf(right) ? 0 : 2 * rounding_of(tensor.dtype) * std::fabs(right);
     if (got == right || std::fabs(got - right) <= allowed) return;
     if (!wrong.empty() || (std::isnan(got) && std::isnan(right))) return;
-    wrong = flash::concat(name, " at batch ", batch, ", head ", head, ", row ", row, ", column ",
-                        column, " is ", got, " but should be ", right);
+    wrong = concat(name, " at batch ", batch, ", head ", head, ", row ", row, ", column ", column,
+                   " is ", got, " but should be ", right);
   });
   CHECK_MESSAGE(wrong.empty(), wrong);
-}
-
-void set_sequences(Trial& trial, const std::vector<int32_t>& cu_seqlens_q,
-                   const std::vector<int32_t>& cu_seqlens_k) {
-  const cli::Shape shape = {1, 1, 1, std::ssize(cu_seqlens_q)};
-  trial.p.sequences = int(cu_seqlens_q.size()) - 1;
-  trial.p.cu_seqlens_q = array_of(trial.memory, shape, cu_seqlens_q).data;
-  trial.p.cu_seqlens_k = array_of(trial.memory, shape, cu_seqlens_k).data;
-}
-
-void set_ranges(Trial& trial, const std::vector<int32_t>& columns) {
-  trial.p.range_columns = int(columns.size()) / trial.p.seq_k;
-  trial.p.ranges = array_of(trial.memory, {1, 1, trial.p.seq_k, trial.p.range_columns}, columns);
 }
 
 double rounding_of(Dtype dtype) {

@@ -1,4 +1,4 @@
-// What the attention tests share: a case is one line of a table, and runs on any back end.
+// What the tests share: a case is one line of a table, and runs on any back end.
 //
 // Each case is a doctest subcase named by its description, so a failure prints what to rerun:
 //   build/flash-tests -tc='emulated: head sizes' -sc='b1 h1/1 seq 70x131 d80 bf16*'
@@ -7,24 +7,22 @@
 
 #include <functional>
 #include <span>
-#include <string>
-#include <vector>
 
 #include "support/check/check.h"
-#include "tests/workloads.h"
+#include "support/cli/staged.h"
 
 namespace flash::test {
 
-using cli::AttentionWorkload;
-using cli::Pattern;
+using cli::Shape;
 using cli::Tensor;
-using Tensors = cli::AttentionTensors;
 
 inline constexpr std::array all_dtypes = {Dtype::bf16, Dtype::fp16, Dtype::fp32};
 
 // ---- Back ends ----
 
 bool is_present(Backend backend);  // `automatic` is, where it has both GPU back ends to choose from
+void run_test(void (*body)(Backend),
+              Backend backend);  // a failure will name the case that ran last
 
 // Each of these opens the body of a test, in which `backend` names the back end. A back end that
 // this machine lacks is reported as skipped.
@@ -39,8 +37,10 @@ bool is_present(Backend backend);  // `automatic` is, where it has both GPU back
 #define TEST_BODY(name, body, on_backends) \
   static void body(Backend backend);       \
   on_backends(name, body) static void body(Backend backend)
-#define ON(which, name, body) \
-  TEST_CASE(#which ": " name* doctest::skip(!is_present(Backend::which))) { body(Backend::which); }
+#define ON(which, name, body)                                               \
+  TEST_CASE(#which ": " name* doctest::skip(!is_present(Backend::which))) { \
+    run_test(body, Backend::which);                                         \
+  }
 #define ON_THREE(name, body) ON(cpu, name, body) ON(emulated, name, body) ON(cuda, name, body)
 #define ON_THREE_AND_AUTOMATIC(name, body) ON_THREE(name, body) ON(automatic, name, body)
 #define ON_GPUS(name, body) ON(cuda, name, body) ON(hopper, name, body)
@@ -71,6 +71,7 @@ enum class Varies : uint8_t {
   everywhere,
   banded,  // a padded window behind the diagonal, with a bias of 0, so tiles are hidden or whole
 };
+using enum Varies;
 
 struct Case {
   int batch = 1, heads = 1, kv_heads = heads;
@@ -81,10 +82,10 @@ struct Case {
   float scale = NAN;  // 1 / sqrt(dim)
   Storage storage = Storage::bshd;
 
-  Pattern pattern = Pattern::full;
+  std::string_view pattern = "full";
   int range_columns = 0;       // random ranges, instead of a pattern
   bool mask_per_head = false;  // the ranges differ from one batch and kv head to the next
-  Varies bias = Varies::absent, hidden = Varies::absent;
+  Varies bias = absent, hidden = absent;
   int sequences = 0;  // packed, of random lengths, some of them empty
 
   float deviation = 1, mean = 0;  // of Q, K and V
@@ -115,29 +116,59 @@ class Dice {
   uint64_t seed_, rolls_ = 0;
 };
 
-// A case's tensors, with random inputs. Guard bytes lie before and after each, and the workspace.
-class Trial : public AttentionWorkload {
- public:
-  explicit Trial(const Case& c);
-  Tensors tensors() const { return cli::tensors_of(p, g); }
+// ---- Trials: a case's tensors, with random inputs, and a back end to run them on ----
 
-  // Runs both passes, and checks that they wrote to nothing but their outputs and workspace.
-  // The outputs start as NaN, and the workspace as garbage. False means an allowed refusal.
-  bool run(Backend backend);
+template <class Workload>
+struct Runnable : Workload {
+  Backend backend = Backend::cpu;
+  Traffic traffic;  // on the emulator
+
+  Status attempt();  // both passes, or only the forward if `g` has been cleared
+  flash::Check check(const CheckOptions& options = {}) const;
+  std::string failure(const CheckOptions& options = {});  // why an attempt is refused or wrong
+};
+
+struct Tensors {
+  Tensor q, k, v, d_o, o, lse, dq, dk, dv;  // lse has one column
+
+  std::array<Tensor, 4> inputs() const { return {q, k, v, d_o}; }
+  std::array<Tensor, 5> outputs() const { return {o, lse, dq, dk, dv}; }
+};
+
+// Guard bytes lie before and after each tensor, and the workspace.
+class Trial : public Runnable<cli::AttentionWorkload>, public Tensors {
+ public:
+  Trial(const Case& c, Backend backend);
+
+  // Requires both passes to run, and to write to nothing but their outputs and workspace.
+  // The outputs start as NaN, and the workspace as garbage.
+  void run();
+
+  // Each element is value(row, key).
+  void set_bias(Varies varies, const std::function<double(int, int)>& value);
+  void set_hidden(Varies varies, const std::function<bool(int, int)>& value);
+  void set_ranges(const std::vector<int32_t>& columns);  // each key's in turn
+  void set_sequences(const std::vector<int32_t>& rows, const std::vector<int32_t>& keys);
+
+  Case shape;
 
  private:
   char* allocate(size_t bytes);
   void place_tensors();
-  Output place(cli::Shape shape, Dice& dice);
+  Output place(Shape size, Dice& dice);
+  void add_masks();
   uint64_t fingerprint() const;
 
-  Case case_;
   int runs_ = 0;
   std::vector<std::span<const char>> blocks_;
 };
 
-void add_masks(AttentionWorkload& w, const Case& c);
-void erase_outputs(const AttentionWorkload& w);  // to NaN
+struct SoftmaxTrial : Runnable<cli::SoftmaxWorkload> {
+  SoftmaxTrial(const Softmax& shape, Backend backend, uint64_t seed = 0);
+  void run();
+
+  Tensor x, dy, y, dx;
+};
 
 // The sanitizers make everything 15 times slower, so that build runs a quarter of each long table.
 #ifdef __SANITIZE_ADDRESS__
@@ -146,77 +177,66 @@ inline constexpr bool sanitized = true;
 inline constexpr bool sanitized = false;
 #endif
 
-// Calls `body` on each case, as a subcase.
-template <class Body>
-void for_each_case(const std::vector<Case>& cases, Body body) {
-  for (size_t n = 0; n < cases.size(); n++) {
-    const bool in_quarter = n % 4 == n / 4 % 4;  // a diagonal, so as not to follow a table's period
-    if (sanitized && cases.size() >= 4 && !in_quarter) continue;
-    SUBCASE(describe(cases[n]).c_str()) { body(cases[n]); }
-  }
-}
+// Calls `body` on each case, as a subcase. It leaves out a case that the back end refuses and may
+// refuse, and fails if that could leave out all of them.
+void for_each_case(const std::vector<Case>& cases, Backend backend,
+                   const std::function<void(Trial&)>& body);
 
-flash::Check expect_right(const AttentionWorkload& w);  // after it has run, by the self-check
-// The check samples a large problem. This compares all the rest with the cpu back end, if it can.
-void expect_right_everywhere(const AttentionWorkload& w, Backend backend);
-void expect_right(const std::vector<Case>& cases, Backend backend);
-
-// ---- Looking at tensors ----
-
-// Calls body(batch, head, row, column) for each element.
-template <class Body>
-void for_each_element(const Tensor& tensor, Body body) {
-  const auto [batches, heads, rows, columns] = tensor.shape;
-  for (int64_t n = 0; n < batches * heads * rows; n++) {
-    const int batch = int(n / rows / heads), head = int(n / rows % heads), row = int(n % rows);
-    for (int column = 0; column < columns; column++) body(batch, head, row, column);
-  }
-}
-
-void fill(const Tensor& tensor, float value);
-Tensor rows_of(const Tensor& tensor, int begin, int end);
-std::vector<float> values_of(const Tensor& tensor);
-bool all_finite(const Tensor& tensor);
-
-std::array<Tensor, 5> outputs_of(const AttentionWorkload& w);  // O, LSE, dQ, dK, dV
+// After a run. The check samples a large problem, so then all of it must agree with cpu's results.
+flash::Check expect_right(const Trial& t);
+void expect_right(const std::vector<Case>& cases, Backend backend);  // runs them first
+// Two back ends' results, of which `check` has passed a sample.
+void expect_close(const Tensors& x, const Tensors& y, const flash::Check& check);
 // Exactly; but gradients that are not `deterministic` are summed in any order, so need only be
 // close.
-void expect_same(const AttentionWorkload& x, const AttentionWorkload& y);
+void expect_same(const Trial& x, const Trial& y);
 
-double rounding_of(Dtype dtype);  // the relative error that one rounding may cause
-
-// ---- Answers worked by hand ----
-
-void set_ramp(const Tensor& v, float first);  // every element of row j becomes first + j
-void set_ranges(Trial& trial, const std::vector<int32_t>& columns);  // each key's in turn
-void set_sequences(Trial& trial, const std::vector<int32_t>& cu_seqlens_q,
-                   const std::vector<int32_t>& cu_seqlens_k);
-
-// Calls `body` on "the ramp" of that shape, in each dtype. tests.cpp explains it.
-template <class Body>
-void with_ramp(Case shape, Body body) {
-  std::vector<Case> cases;
-  for (const Dtype dtype : all_dtypes) {
-    shape.dtype = dtype;
-    cases.push_back(shape);
-  }
-  for_each_case(cases, [&](const Case& c) {
-    Trial trial(c);
-    const Tensors t = trial.tensors();
-    fill(t.q, 0);
-    fill(t.k, 0);
-    set_ramp(t.v, 1);
-    fill(t.d_o, 1);
-    body(trial, t);
-  });
-}
-
-// Every element of row i is expected[i], to within rounding. A single value stands for every row.
-void check_rows(const char* name, const Tensor& tensor, const std::vector<double>& expected);
-#define CHECK_ROWS(tensor, ...) check_rows(#tensor, tensor, __VA_ARGS__)
+Tensors tensors_of(const cli::AttentionWorkload& w);  // as `p` and `g` now have them
 
 // Runs `failure`, which says why some emulated kernels fail, without each of their barriers in
 // turn.
 void leave_out_each_barrier(const std::function<std::string()>& failure, size_t at_least);
+
+// ---- Looking at tensors ----
+
+// Calls body(batch, head, row, column) for each element.
+void for_each_element(const Tensor& tensor, const std::function<void(int, int, int, int)>& body);
+void set(const Tensor& tensor, int batch, int head, int row, int column, float x);
+void fill(const Tensor& tensor, float value);
+void set_ramp(const Tensor& tensor, float first);  // every element of row j becomes first + j
+Tensor rows_of(const Tensor& tensor, int begin, int end);
+std::vector<float> values_of(const Tensor& tensor);
+bool all_finite(const Tensor& tensor);
+
+double rounding_of(Dtype dtype);  // the relative error that one rounding may cause
+
+template <class T>
+View<const T> array_of(cli::Memory& memory, Shape shape, const std::vector<T>& values) {
+  return memory.array<T>(shape, [&](T* data) { std::ranges::copy(values, data); });
+}
+
+void gpu_copy(void* to, const void* from, size_t bytes);
+
+// ---- Answers worked by hand ----
+
+// Makes "the ramp" of any shape, which tests.cpp explains.
+struct Ramp {
+  Backend backend;
+  Dtype dtype;
+
+  Trial operator()(Case shape) const;
+};
+void in_each_dtype(Backend backend, void (*body)(Ramp));
+
+// Opens the body of a test that runs on every back end, in each of its dtypes, and has a `ramp`.
+#define TEST_WITH_RAMP(name) RAMP_BODY(name, DOCTEST_ANONYMOUS(body))
+#define RAMP_BODY(name, body)                                   \
+  static void body(Ramp ramp);                                  \
+  TEST_ON_EVERY_BACKEND(name) { in_each_dtype(backend, body); } \
+  static void body(Ramp ramp)
+
+// Every element of row i is expected[i], to within rounding. A single value stands for every row.
+void check_rows(const char* name, const Tensor& tensor, const std::vector<double>& expected);
+#define CHECK_ROWS(tensor, ...) check_rows(#tensor, tensor, __VA_ARGS__)
 
 }  // namespace flash::test

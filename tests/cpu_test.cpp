@@ -73,16 +73,16 @@ TEST_CASE("cpu: the same bits with any number of threads") {
   const int usual = omp_get_max_threads();
   for (Case c : {Case{.heads = 2, .kv_heads = 1, .seq = 500, .seq_k = 1300},
                  Case{.heads = 6, .kv_heads = 2, .seq = 1, .seq_k = 3000},
-                 Case{.seq = 300, .seq_k = 1100, .bias = Varies::banded, .d_lse = true}}) {
+                 Case{.seq = 300, .seq_k = 1100, .bias = banded, .d_lse = true}}) {
     c.dim = 16;
     c.dtype = Dtype::fp32;
     c.deterministic = true;
-    Trial expected(c), trial(c);
-    expected.run(Backend::cpu);
+    Trial expected(c, Backend::cpu), t(c, Backend::cpu);
+    expected.run();
     for (const int threads : {1, 3, 7}) {
       omp_set_num_threads(threads);
-      trial.run(Backend::cpu);
-      expect_same(expected, trial);
+      t.run();
+      expect_same(expected, t);
     }
   }
   omp_set_num_threads(usual);
@@ -94,7 +94,7 @@ TEST_CASE("cpu: the tall tiles of a large problem") {
   REQUIRE(cpu::row_tiles(problem_of(large)).tile_size == cpu::tile_rows);
   std::vector<Case> cases(3, large);
   cases[0].causal = true;
-  cases[1].bias = Varies::by_row_and_key;
+  cases[1].bias = by_row_and_key;
   cases[2] = {.heads = 8, .seq = 2050, .seq_k = 70, .dim = max_dim};
   expect_right(cases, Backend::cpu);
 }
@@ -114,48 +114,43 @@ TEST_CASE("cpu: few rows over many keys in fp32, in any layout") {
 }
 
 TEST_CASE("cpu: a small stack is enough") {
-  Trial trial({.seq = 128, .dim = max_dim, .bias = Varies::everywhere});
-  const auto run = [](void* trial) -> void* {
-    return cli::run<AttentionWorkload>(*static_cast<Trial*>(trial), Backend::cpu) ? trial : nullptr;
-  };
+  Trial t({.seq = 128, .dim = max_dim, .bias = everywhere}, Backend::cpu);
+  const auto run = [](void* t) { return static_cast<Trial*>(t)->attempt() ? t : nullptr; };
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   REQUIRE(pthread_attr_setstacksize(&attributes, 128 << 10) == 0);
   pthread_t thread;
-  REQUIRE(pthread_create(&thread, &attributes, run, &trial) == 0);
+  REQUIRE(pthread_create(&thread, &attributes, run, &t) == 0);
   void* result = nullptr;
   pthread_join(thread, &result);
   pthread_attr_destroy(&attributes);
   REQUIRE(result != nullptr);
-  expect_right(trial);
+  expect_right(t);
 }
 
 // A tile that was computed and then masked would bring in 0 × NaN.
 TEST_CASE("cpu: the tiles that a dense mask hides are never read") {
-  constexpr int seen = cpu::tile_rows / 2, seq = 3 * seen;
-  with_ramp({.heads = 2, .seq = seq, .dim = 8}, [](Trial& trial, const Tensors& t) {
-    const auto causal = [&]<class T>(T shown, T hidden) {
-      std::vector<T> values(seq * seq, hidden);
-      for (int i = 0; i < seq; i++) std::fill_n(&values[i * seq], i + 1, shown);
-      return array_of(trial.memory, {1, 1, seq, seq}, values);
-    };
-    SUBCASE("by bools") { trial.p.hidden = causal(uint8_t{0}, uint8_t{1}); }
-    SUBCASE("by -inf") { trial.p.bias = causal(0.F, -INFINITY); }
-    SUBCASE("by a finite bias") { trial.p.bias = causal(0.F, hiding_bias); }
+  in_each_dtype(Backend::cpu, [](Ramp ramp) {
+    constexpr int seen = cpu::tile_rows / 2, seq = 3 * seen;
+    Trial t = ramp({.heads = 2, .seq = seq, .dim = 8});
+    const auto causal = [](float hides) { return [=](int i, int j) { return j > i ? hides : 0; }; };
+    SUBCASE("by bools") { t.set_hidden(by_row_and_key, causal(1)); }
+    SUBCASE("by -inf") { t.set_bias(by_row_and_key, causal(-INFINITY)); }
+    SUBCASE("by a finite bias") { t.set_bias(by_row_and_key, causal(hiding_bias)); }
     fill(rows_of(t.v, seen, seq), NAN);
-    trial.run(Backend::cpu);
+    t.run();
     CHECK_ROWS(rows_of(t.o, seen - 2, seen + 1), {seen / 2.0, (seen + 1) / 2.0, NAN});
     CHECK(all_finite(rows_of(t.dq, 0, seen)));
   });
 }
 
 TEST_CASE("cpu: a hidden key may even overflow") {
-  Trial trial({.seq = 9, .seq_k = 3, .dtype = Dtype::fp32});
-  trial.p.bias = array_of<float>(trial.memory, {1, 1, 1, 3}, {0, 0, -INFINITY});
-  fill(rows_of(trial.tensors().k, 2, 3), 3e38F);
-  fill(rows_of(trial.tensors().v, 2, 3), 3e38F);
-  trial.run(Backend::cpu);
-  expect_right(trial);
+  Trial t({.seq = 9, .seq_k = 3, .dtype = Dtype::fp32}, Backend::cpu);
+  t.set_bias(by_key, [](int, int j) { return j < 2 ? 0 : -INFINITY; });
+  fill(rows_of(t.k, 2, 3), 3e38F);
+  fill(rows_of(t.v, 2, 3), 3e38F);
+  t.run();
+  expect_right(t);
 }
 
 }  // namespace flash::test

@@ -72,9 +72,7 @@ void run_hopper(const Trial& trial, const auto&... gradients) {
 
 // With few SMs, each block takes many work tiles. With many, the keys are split among blocks.
 void expect_hopper_right(int sms, const std::vector<Case>& cases) {
-  for_each_case(cases, [&](const Case& c) {
-    Trial trial(c);
-    trial.p.scale = 1 / std::sqrt(float(c.dim));
+  for_each_case(cases, Backend::emulated, [&](const Trial& trial) {
     const int usual = std::exchange(emulated::settings.multiprocessors, sms);
     run_hopper(trial);
     run_hopper(trial, trial.g);

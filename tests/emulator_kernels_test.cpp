@@ -14,40 +14,33 @@ struct RestoreSettings {
   ~RestoreSettings() { settings = before; }
 };
 
-// Why the emulated kernels fail on random inputs of this shape, or nothing if they pass.
-template <class Problem>
-std::string failure(const Problem& shape, Traffic* traffic = nullptr) {
-  auto w = cli::random_workload(shape);
-  const Status status = cli::run(w, Backend::emulated, traffic);
-  return status ? cli::check_outputs(w.p, w.g).failure() : status.message;
-}
+using test::Case;
+using test::Trial;
 
-// On a machine with a GPU, cli::run would send `simple` there.
-std::string simple_failure(const Attention& shape) {
-  auto w = cli::random_workload(shape);
+// On a machine with a GPU, Trial::failure would send `simple` there.
+std::string simple_failure(const Case& c) {
+  const Trial t(c, Backend::simple);
   Launch launch = {.backend = Backend::simple};
-  std::vector<char> workspace(plan_backward(w.p, w.g, launch).workspace_bytes);
+  std::vector<char> workspace(plan_backward(t.p, t.g, launch).workspace_bytes);
   launch.workspace = workspace.data();
   launch.workspace_bytes = workspace.size();
-  Status status = forward(w.p, launch);
-  if (status) status = backward(w.p, w.g, launch);
-  return status ? cli::check_outputs(w.p, w.g).failure() : status.message;
+  Status status = forward(t.p, launch);
+  if (status) status = backward(t.p, t.g, launch);
+  return status ? t.check().failure() : status.message;
 }
 
 TEST_CASE("simple: fails without any one of its barriers") {
-  const auto run = [] { return simple_failure({.seq = 40, .seq_k = 40, .dim = 20}); };
+  const auto run = [] { return simple_failure({.seq = 40, .dim = 20}); };
   test::leave_out_each_barrier(run, 10);
 }
 
 TEST_CASE("simple: every dtype, awkward sizes, and causal or not") {
-  for (const Dtype dtype : {Dtype::bf16, Dtype::fp16, Dtype::fp32}) {
+  for (const Dtype dtype : test::all_dtypes) {
     for (const auto& [seq, dim] : {std::pair{1, 1}, {17, 128}, {50, 33}}) {
       for (const bool causal : {false, true}) {
-        INFO(int(dtype), " seq ", seq, " dim ", dim, " causal ", causal);
-        Attention p = {.batch = 2, .heads = 3, .kv_heads = 3, .seq = seq, .seq_k = seq, .dim = dim};
-        p.dtype = dtype;
-        p.causal = causal;
-        CHECK(simple_failure(p) == "");
+        const Case c = {
+            .batch = 2, .heads = 3, .seq = seq, .dim = dim, .dtype = dtype, .causal = causal};
+        CHECK_MESSAGE(simple_failure(c) == "", describe(c));
       }
     }
   }
@@ -78,8 +71,8 @@ TEST_CASE("emulator: tiles fit a T4's 64 KB and a gaming card's 99 KB") {
       for (const int dim : {64, 128, 256}) {
         INFO(kilobytes, " KB, ", size_of(dtype), " bytes an element, dim ", dim);
         settings.shared_memory_limit = kilobytes << 10;
-        const std::string why = failure(
-            Attention{.seq = 131, .seq_k = 140, .dim = dim, .dtype = dtype, .causal = true});
+        const Case c = {.seq = 131, .seq_k = 140, .dim = dim, .dtype = dtype, .causal = true};
+        const std::string why = Trial(c, Backend::emulated).failure();
         if (kilobytes == 64 && dtype == Dtype::fp32 && dim == 256) {
           CHECK(why.find("needs more shared memory") != std::string::npos);
         } else {
@@ -94,12 +87,11 @@ TEST_CASE("emulator: the swizzle leaves attention's loops no bank conflicts") {
   for (const Dtype dtype : {Dtype::bf16, Dtype::fp32}) {
     for (const int dim : {64, 128, 256}) {
       INFO(size_of(dtype), " bytes an element, dim ", dim);
-      Traffic traffic;
-      REQUIRE(failure(Attention{.seq = 64, .seq_k = 64, .dim = dim, .dtype = dtype}, &traffic) ==
-              "");
-      CHECK(traffic.shared_accesses > 0);
+      Trial t({.seq = 64, .dim = dim, .dtype = dtype}, Backend::emulated);
+      REQUIRE(t.failure() == "");
+      CHECK(t.traffic.shared_accesses > 0);
       // With fp32, laying out the four results for writing takes one extra pass for 32 elements.
-      CHECK(traffic.bank_conflicts == (dtype == Dtype::fp32 ? 4 * 64 * dim / 32 : 0));
+      CHECK(t.traffic.bank_conflicts == (dtype == Dtype::fp32 ? 4 * 64 * dim / 32 : 0));
     }
   }
 }
@@ -107,32 +99,25 @@ TEST_CASE("emulator: the swizzle leaves attention's loops no bank conflicts") {
 TEST_CASE("emulator: the forward reads Q once, and K and V once for each tile that sees them") {
   constexpr int seq = 256, dim = 64, tile_bytes = 128 * dim * sizeof(bf16);
   for (const bool causal : {false, true}) {
-    auto w =
-        cli::random_workload(Attention{.seq = seq, .seq_k = seq, .dim = dim, .causal = causal});
-    w.g = {};
-    Traffic traffic;
-    REQUIRE(cli::run(w, Backend::emulated, &traffic));
+    Trial t({.seq = seq, .dim = dim, .causal = causal}, Backend::emulated);
+    t.g = {};
+    REQUIRE(t.attempt());
     const int visible_tiles = causal ? 3 : 4;
-    CHECK(traffic.global_bytes_read == (2 + 2 * visible_tiles) * tile_bytes);
-    CHECK(traffic.global_bytes_written >= 2 * tile_bytes);
-    CHECK(traffic.global_bytes_written <= 2 * tile_bytes + seq * sizeof(float));  // O and LSE
+    CHECK(t.traffic.global_bytes_read == (2 + 2 * visible_tiles) * tile_bytes);
+    CHECK(t.traffic.global_bytes_written >= 2 * tile_bytes);
+    CHECK(t.traffic.global_bytes_written <= 2 * tile_bytes + seq * sizeof(float));  // O and LSE
   }
 }
 
 TEST_CASE("emulator: a dense mask costs its visible tiles, and every read of it is counted") {
   constexpr int heads = 2, seq = 512, dim = 64;
   const auto traffic_with = [](auto value_of) {
-    auto w = cli::random_workload(
-        Attention{.heads = heads, .kv_heads = heads, .seq = seq, .seq_k = seq, .dim = dim});
-    w.g = {};
-    std::vector<float> bias(size_t{seq} * seq);
-    for (int n = 0; n < seq * seq; n++) bias[n] = value_of(n / seq, n % seq);
-    w.p.bias = array_of<float>(w.memory, {1, 1, seq, seq}, bias);
-    CHECK(cli::plan(w, Backend::emulated).workspace_bytes < seq * seq / 64);
-    Traffic traffic;
-    REQUIRE(cli::run(w, Backend::emulated, &traffic));
-    CHECK(cli::check_outputs(w.p, w.g).failure() == "");
-    return traffic;
+    Trial t({.heads = heads, .seq = seq, .dim = dim}, Backend::emulated);
+    t.g = {};
+    t.set_bias(test::by_row_and_key, value_of);
+    CHECK(cli::plan(t, Backend::emulated).workspace_bytes < seq * seq / 64);
+    CHECK(t.failure() == "");
+    return t.traffic;
   };
   const Traffic zeros = traffic_with([](int, int) { return 0.F; });
   const Traffic varied = traffic_with([](int row, int key) { return float((row + key) % 3); });

@@ -7,7 +7,6 @@
 #include <deque>
 #include <thread>
 
-#include "support/common/numbers.h"
 #include "tests/cases.h"
 
 namespace flash::test {
@@ -17,11 +16,12 @@ namespace {
 
 // Ranges and grouped heads, so that every helper kernel has to run on the right stream too.
 constexpr Case busy = {
-    .batch = 2, .heads = 8, .kv_heads = 2, .seq = 1000, .pattern = Pattern::causal_document};
+    .batch = 2, .heads = 8, .kv_heads = 2, .seq = 1000, .pattern = "causal-document"};
 
 // A workload on a stream that does not wait for the default one.
-struct OnSideStream {
-  OnSideStream(const Case& c, Backend backend) : trial(c), staged(trial, plan(trial, backend)) {
+struct OnSideStream : Trial {
+  OnSideStream(const Case& c, Backend backend)
+      : Trial(c, backend), staged(*this, plan(*this, backend)) {
     REQUIRE_CUDA(cudaDeviceSynchronize());
     REQUIRE_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     staged.launch.stream = stream;
@@ -33,13 +33,13 @@ struct OnSideStream {
     if (status) status = backward(staged.p, staged.g, staged.launch);
     CHECK_MESSAGE(bool(status), status.message);
   }
-  void fetch() {
+  const Trial& fetched() {
     REQUIRE_CUDA(cudaDeviceSynchronize());
-    trial.memory.download();
+    memory.download();
+    return *this;
   }
 
-  Trial trial;
-  cli::Staged<AttentionWorkload> staged;
+  cli::Staged<cli::AttentionWorkload> staged;
   cudaStream_t stream = nullptr;
 };
 
@@ -75,7 +75,7 @@ struct FencedPage {
   const void* hold(const Tensor& tensor, bool at_end) const {
     const size_t size = tensor.shape[0] * tensor.view.batch * size_of(tensor.dtype);
     char* copy = std::bit_cast<char*>(reserved) + (at_end ? 2 * bytes - size : bytes);
-    cli::gpu_copy(copy, static_cast<const char*>(tensor.view.data), size);
+    gpu_copy(copy, tensor.view.data, size);
     return copy;
   }
 
@@ -83,65 +83,44 @@ struct FencedPage {
   CUmemGenericAllocationHandle memory = 0;
 };
 
-// One batch of a tensor on the host, and room on the GPU for many, of which it is the last.
-struct LastBatch {
-  LastBatch(const Tensor& tensor, int batches)
-      : host(tensor.view.data),
-        bytes(tensor.view.batch * size_of(tensor.dtype)),
-        all(cli::gpu_allocate(bytes * batches)),
-        last(all.get() + bytes * (batches - 1)) {
-    cli::gpu_copy(last, host, bytes);
+// A trial's one batch becomes the last of many on the GPU. The others are NaN, so no host ever has
+// to hold them.
+void check_last_of_many_batches(Trial& t) {
+  constexpr int batches = 4100;  // of 2¹⁹ elements each
+  const auto bytes_of = [](const Tensor& x) { return size_t(x.view.batch) * size_of(x.dtype); };
+  cli::AttentionWorkload many = {.p = t.p, .g = t.g};
+  std::vector<cli::Buffer> buffers;
+  for (cli::Slot& slot : many.slots()) {
+    const size_t bytes = bytes_of(slot.tensor);
+    buffers.push_back(cli::find_gpu().allocate(batches * bytes));
+    gpu_copy(buffers.back().get() + (batches - 1) * bytes, slot.tensor.view.data, bytes);
+    slot.tensor.view.data = buffers.back().get();
+    slot.assign(slot.tensor);
   }
-  void fetch() const { cli::gpu_copy(host, last, bytes); }
+  many.p.batch = batches;
 
-  void* host;
-  size_t bytes;
-  cli::Buffer all;
-  char* last;
-};
-
-// Every other batch is NaN, so no host ever has to hold them.
-void check_last_of_many_batches(const Case& one, int batches, Backend backend) {
-  Trial trial(one);
-  const Tensors t = trial.tensors();
-  const LastBatch q(t.q, batches), k(t.k, batches), v(t.v, batches), d_o(t.d_o, batches);
-  const LastBatch o(t.o, batches), lse(t.lse, batches);
-  const LastBatch dq(t.dq, batches), dk(t.dk, batches), dv(t.dv, batches);
-  Attention p = trial.p;
-  Gradients g = trial.g;
-  p.batch = batches;
-  p.q.data = q.all.get();
-  p.k.data = k.all.get();
-  p.v.data = v.all.get();
-  p.o.data = o.all.get();
-  p.lse = reinterpret_cast<float*>(lse.all.get());
-  g.d_o.data = d_o.all.get();
-  g.dq.data = dq.all.get();
-  g.dk.data = dk.all.get();
-  g.dv.data = dv.all.get();
-
-  Launch launch = {.on_gpu = true, .backend = backend};
-  launch.workspace_bytes = std::max(plan_forward(p, launch).workspace_bytes,
-                                    plan_backward(p, g, launch).workspace_bytes);
-  const cli::Buffer workspace = cli::gpu_allocate(launch.workspace_bytes);
-  launch.workspace = workspace.get();
-  Status status = forward(p, launch);
-  if (status) status = backward(p, g, launch);
+  const size_t bytes = plan(many, t.backend).workspace_bytes;
+  const cli::Buffer workspace = cli::find_gpu().allocate(bytes);
+  const Launch launch = {true, t.backend, nullptr, workspace.get(), bytes};
+  Status status = forward(many.p, launch);
+  if (status) status = backward(many.p, many.g, launch);
   REQUIRE_MESSAGE(bool(status), status.message);
-  for (const LastBatch* output : {&o, &lse, &dq, &dk, &dv}) output->fetch();
-  expect_right(trial);
+  for (size_t n = 0; const cli::Slot& slot : t.slots()) {
+    const char* last = buffers[n++].get() + (batches - 1) * bytes_of(slot.tensor);
+    if (slot.is_output()) gpu_copy(slot.tensor.view.data, last, bytes_of(slot.tensor));
+  }
+  expect_right(t);
 }
 
 void check_64_bit_offsets(Backend backend) {
-  constexpr int batches = 4100;  // of 2¹⁹ elements each
   for_each_case({{.heads = 32, .kv_heads = 8, .seq = 128, .seq_k = 16, .dim = 128},
                  {.heads = 32, .seq = 16, .seq_k = 128, .dim = 128}},
-                [&](const Case& c) { check_last_of_many_batches(c, batches, backend); });
+                backend, check_last_of_many_batches);
 }
 
 bool has_room(Backend backend) {
   constexpr size_t needed = size_t{40} << 30;
-  return is_present(backend) && cli::gpu_bytes_free() > needed;
+  return is_present(backend) && cli::find_gpu().bytes_free() > needed;
 }
 
 }  // namespace
@@ -149,39 +128,34 @@ bool has_room(Backend backend) {
 TEST_ON_GPUS("two side streams at once") {
   Case other = busy;
   other.dim = 128;
-  other.pattern = Pattern::causal;
+  other.pattern = "causal";
   OnSideStream first(busy, backend), second(other, backend);
   for (int round = 0; round < 10; round++) {
     first.enqueue();
     second.enqueue();
   }
-  for (OnSideStream* w : {&first, &second}) {
-    w->fetch();
-    expect_right(w->trial);
-  }
+  for (OnSideStream* w : {&first, &second}) expect_right(w->fetched());
 }
 
 TEST_ON_GPUS("deterministic gradients keep their bits under every mask, beside another stream") {
   const Case base = {.heads = 4, .kv_heads = 2, .seq = 1700, .deterministic = true};
   std::vector<Case> cases(7, base);
   cases[1].causal = true;
-  cases[2].pattern = Pattern::global_sliding_window;
+  cases[2].pattern = "global-sliding-window";
   cases[3].sequences = 2;
-  cases[4].hidden = Varies::banded;
-  cases[5].bias = Varies::by_head_and_key;
-  cases[6].bias = Varies::by_row_and_key;
+  cases[4].hidden = banded;
+  cases[5].bias = by_head_and_key;
+  cases[6].bias = by_row_and_key;
   for (size_t n = 0; n < cases.size(); n++) cases[n].dim = 64 << n % 3;
   const OnSideStream rival({.heads = 16, .seq = 2000, .causal = true}, backend);
-  for_each_case(cases, [&](const Case& c) {
-    OnSideStream first(c, backend), again(c, backend);
+  for_each_case(cases, backend, [&](const Trial& t) {
+    OnSideStream first(t.shape, backend), again(t.shape, backend);
     first.enqueue();
-    first.fetch();
-    expect_right(first.trial);
+    expect_right(first.fetched());
     for (int run = 1; run < 20; run++) {
       if (run % 2 == 0) rival.enqueue();
       again.enqueue();
-      again.fetch();
-      expect_same(first.trial, again.trial);
+      expect_same(first, again.fetched());
     }
   });
 }
@@ -195,10 +169,9 @@ TEST_ON_GPUS("nothing is read before or after an input") {
       {.seq = 1300, .dim = 128, .causal = true, .sequences = 3},
       {.batch = 2, .heads = 2, .seq = 200, .dim = 24, .causal = true},
       {.heads = 4, .kv_heads = 1, .seq = 1, .seq_k = 1001, .dim = 200}};
-  for_each_case(cases, [&](const Case& c) {
+  for_each_case(cases, backend, [&](const Trial& t) {
     for (const bool at_end : {false, true}) {
-      OnSideStream w(c, backend);
-      const Tensors t = w.trial.tensors();
+      OnSideStream w(t.shape, backend);
       const FencedPage q, k, v, d_o;
       w.staged.p.q.data = q.hold(t.q, at_end);
       w.staged.p.k.data = k.hold(t.k, at_end);
@@ -206,8 +179,7 @@ TEST_ON_GPUS("nothing is read before or after an input") {
       w.staged.g.d_o.data = d_o.hold(t.d_o, at_end);
       REQUIRE_CUDA(cudaDeviceSynchronize());
       w.enqueue();
-      w.fetch();
-      expect_right(w.trial);
+      expect_right(w.fetched());
     }
   });
 }
@@ -216,8 +188,8 @@ TEST_ON_GPUS("a caller's own context stays current") {
   void *own = nullptr, *current = nullptr;
   REQUIRE(driver_function<int(void**, unsigned, int)>("cuCtxCreate_v2")(&own, 0, 0) == 0);
   {
-    Trial trial({.seq = 200});
-    trial.run(backend);
+    Trial trial({.seq = 200}, backend);
+    trial.run();
     expect_right(trial);
   }
   driver_function<int(void**)>("cuCtxGetCurrent")(&current);
@@ -228,8 +200,7 @@ TEST_ON_GPUS("a caller's own context stays current") {
 TEST_ON_GPUS("a new thread needs no context of its own") {
   OnSideStream w(busy, backend);
   std::thread([&] { w.enqueue(); }).join();
-  w.fetch();
-  expect_right(w.trial);
+  expect_right(w.fetched());
 }
 
 // Both lengths use one kernel, with different amounts of shared memory.
@@ -244,10 +215,7 @@ TEST_ON_GPUS("threads that launch one kernel at once") {
     });
   }
   for (std::thread& thread : threads) thread.join();
-  for (OnSideStream& w : workloads) {
-    w.fetch();
-    expect_right(w.trial);
-  }
+  for (OnSideStream& w : workloads) expect_right(w.fetched());
 }
 
 // Capture fails if a call allocates, synchronises, or strays onto the default stream.
@@ -259,16 +227,14 @@ TEST_ON_GPUS("a call can be captured in a graph, and replayed on new inputs") {
   w.enqueue();
   REQUIRE_CUDA(cudaStreamEndCapture(w.stream, &graph));
   REQUIRE_CUDA(cudaGraphInstantiateWithFlags(&replay, graph, 0));
-  w.fetch();
-  CHECK(std::isnan(w.trial.p.lse[0]));  // nothing has run yet
+  CHECK(std::isnan(w.fetched().p.lse[0]));  // nothing has run yet
 
   for (const uint64_t seed : {1, 2}) {
-    w.trial.tensors().q.fill_normal(seed);
-    w.trial.memory.upload();
+    w.q.fill_normal(seed);
+    w.memory.upload();
     REQUIRE_CUDA(cudaDeviceSynchronize());
     REQUIRE_CUDA(cudaGraphLaunch(replay, w.stream));
-    w.fetch();
-    expect_right(w.trial);
+    expect_right(w.fetched());
   }
   cudaGraphExecDestroy(replay);
   cudaGraphDestroy(graph);

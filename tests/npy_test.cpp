@@ -1,8 +1,6 @@
 // The .npy reader and writer, on files as people really save them and on broken ones.
-#include <doctest/doctest.h>
-
+#include "tests/cases.h"
 #include "tests/npy_bytes.h"
-#include "tests/workloads.h"
 
 namespace flash::cli {
 namespace {
@@ -98,7 +96,7 @@ TEST_CASE("npy: a file cut short at any byte is refused") {
 TEST_CASE("npy: the writer puts the axes in the layout's order") {
   Memory memory;
   const Tensor tensor = memory.tensor({1, 2, 2, 2}, Dtype::bf16);
-  for (int n = 0; n < 8; n++) set(tensor, 0, n / 4, n / 2 % 2, n % 2, float(n));
+  for (int n = 0; n < 8; n++) test::set(tensor, 0, n / 4, n / 2 % 2, n % 2, float(n));
   const auto written = [&](Layout layout) {
     File file(std::tmpfile(), std::fclose);
     REQUIRE(write_npy(file.get(), tensor, layout, {8}));

@@ -6,7 +6,6 @@ namespace flash::test {
 namespace {
 
 using enum Storage;
-using enum Varies;
 
 // Half of all lengths lie within one of a tile's edge.
 int random_length(Dice& dice, int longest) {
@@ -24,7 +23,7 @@ void add_random_mask(Case& c, Dice& dice) {
   if (dice.one_in(3)) {
     c.range_columns = dice.one_of({2, c.causal ? 1 : 4});
   } else if (dice.one_in(3)) {
-    c.pattern = Pattern(dice.between(0, int(patterns.size()) - 1));
+    c.pattern = patterns[dice.between(0, int(patterns.size()) - 1)].name;
     c.causal = false;
   }
   c.mask_per_head = dice.one_in(2);
@@ -66,29 +65,17 @@ std::vector<Case> random_cases(uint64_t first_seed, int count, Backend backend) 
 }
 
 // Hides the flagged keys from every row, in one of the ways that there are.
-void hide_keys(Trial& trial, const std::vector<uint8_t>& flags, Dice dice) {
-  Attention& p = trial.p;
-  const int rows = dice.one_of({1, p.seq});
-  std::vector<uint8_t> hidden;
-  std::vector<float> bias;
-  for (int n = 0; n < rows * p.seq_k; n++) {
-    hidden.push_back(bool(flags[n % p.seq_k]) != p.invert_hidden);
-    bias.push_back(flags[n % p.seq_k] ? -INFINITY : 0);
-  }
+void hide_keys(Trial& t, const std::vector<uint8_t>& flags, Dice dice) {
+  const Attention& p = t.p;
+  const Varies form = dice.one_of({by_key, by_row_and_key});
   std::vector<int32_t> ranges;
-  for (const uint8_t flag : flags)
+  for (const uint8_t flag : flags) {
     ranges.insert(ranges.end(), {flag ? 0 : p.seq, p.causal ? p.seq : 0});
-
+  }
   const int way = dice.between(0, 2);
-  if (way == 0) p.hidden = array_of(trial.memory, {1, 1, rows, p.seq_k}, hidden);
-  if (way == 1) {
-    p.bias = array_of(trial.memory, {1, 1, rows, p.seq_k}, bias);
-    p.bias16 = {};
-  }
-  if (way == 2) {
-    p.ranges = array_of(trial.memory, {1, 1, p.seq_k, 2}, ranges);
-    p.range_columns = 2;
-  }
+  if (way == 0) t.set_hidden(form, [&](int, int j) { return bool(flags[j]) != p.invert_hidden; });
+  if (way == 1) t.set_bias(form, [&](int, int j) { return flags[j] ? -INFINITY : 0; });
+  if (way == 2) t.set_ranges(ranges);
 }
 
 }  // namespace
@@ -100,31 +87,35 @@ TEST_ON_EVERY_BACKEND("random problems agree with the reference") {
 TEST_ON_EVERY_BACKEND("changing a hidden key's K and V changes nothing") {
   std::vector<Case> cases = random_cases(2000, 36, backend);
   for (Case& c : cases) c.sequences = 0;
-  for_each_case(cases, [&](const Case& c) {
+  for_each_case(cases, backend, [&](Trial& before) {
+    const Case& c = before.shape;
     Dice dice(c.seed);
     std::vector<uint8_t> flags(c.seq_k);
     const int padding = dice.between(c.seq_k / 2, c.seq_k - 1);
     for (int j = 0; j < c.seq_k; j++) flags[j] = j >= padding || dice.one_in(4);
-    Trial before(c), after(c);
+    Trial after(c, backend);
     hide_keys(before, flags, dice);
     hide_keys(after, flags, dice);
 
     const float huge = c.dtype == Dtype::fp16 ? 65504 : 1e30;
     for (int j = 0; j < c.seq_k; j++) {
       if (!flags[j]) continue;
-      fill(rows_of(after.tensors().k, j, j + 1), dice.one_of({huge, -huge}));
-      fill(rows_of(after.tensors().v, j, j + 1), dice.one_of({huge, -huge}));
+      fill(rows_of(after.k, j, j + 1), dice.one_of({huge, -huge}));
+      fill(rows_of(after.v, j, j + 1), dice.one_of({huge, -huge}));
     }
-    if (before.run(backend) && after.run(backend)) expect_same(before, after);
+    before.run();
+    after.run();
+    expect_same(before, after);
   });
 }
 
 TEST_ON_EVERY_BACKEND("how tensors lie in memory changes nothing") {
-  for_each_case(random_cases(3000, 18, backend), [&](Case c) {
-    Trial first(c);
+  for_each_case(random_cases(3000, 18, backend), backend, [&](Trial& first) {
+    Case c = first.shape;
     c.storage = c.storage == bshd ? gaps : bshd;
-    Trial second(c);
-    if (!first.run(backend) || !second.run(backend)) return;
+    Trial second(c, backend);
+    first.run();
+    second.run();
     expect_same(first, second);
   });
 }

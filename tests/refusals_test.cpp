@@ -6,15 +6,16 @@
 namespace flash::test {
 namespace {
 
+constexpr Case small = {.batch = 2, .heads = 4, .kv_heads = 2, .seq = 3, .seq_k = 5, .dim = 8};
+
 // A valid call on the cpu back end, for a test to spoil.
 struct Spoilable : Trial {
-  Spoilable() : Trial({.batch = 2, .heads = 4, .kv_heads = 2, .seq = 3, .seq_k = 5, .dim = 8}) {}
+  Spoilable() : Trial(small, Backend::cpu) {}
 
   std::vector<char> workspace = std::vector<char>(1 << 16);
   Launch launch = {.workspace = workspace.data(), .workspace_bytes = workspace.size()};
   std::array<int32_t, 32> integers = {};
   std::array<float, 2> floats = {};
-  const Tensors unspoilt = tensors();
 };
 
 struct Refusal {
@@ -34,7 +35,7 @@ void expect_unwritten(const Tensor& output) {
 }
 
 void expect_nothing_written(const Tensors& t) {
-  for (const Tensor& output : {t.o, t.lse, t.dq, t.dk, t.dv}) expect_unwritten(output);
+  for (const Tensor& output : t.outputs()) expect_unwritten(output);
 }
 
 void pack(Spoilable& call) {
@@ -105,7 +106,7 @@ void expect_both_passes_refuse(Spoilable& call, const char* cause) {
   INFO(std::string(cause));
   expect_refusal(forward(call.p, call.launch), cause);
   expect_refusal(backward(call.p, call.g, call.launch), cause);
-  expect_nothing_written(call.unspoilt);
+  expect_nothing_written(call);
 }
 
 }  // namespace
@@ -120,20 +121,15 @@ TEST_CASE("the call that the refusals start from is valid") {
   CHECK(bool(backward(call.p, call.g, call.launch)));
 }
 
-TEST_CASE("bad problems are refused") {
-  for (const Refusal& refusal : bad_problems) {
-    Spoilable call;
-    refusal.spoil(call);
-    expect_both_passes_refuse(call, refusal.cause);
-  }
-}
-
-TEST_CASE("bad packs are refused") {
-  for (const Refusal& refusal : bad_packs) {
-    Spoilable call;
-    pack(call);
-    refusal.spoil(call);
-    expect_both_passes_refuse(call, refusal.cause);
+TEST_CASE("bad problems and bad packs are refused") {
+  using Refusals = std::span<const Refusal>;
+  for (const bool packed : {false, true}) {
+    for (const Refusal& refusal : packed ? Refusals(bad_packs) : Refusals(bad_problems)) {
+      Spoilable call;
+      if (packed) pack(call);
+      refusal.spoil(call);
+      expect_both_passes_refuse(call, refusal.cause);
+    }
   }
 }
 
@@ -142,7 +138,7 @@ TEST_CASE("bad gradients are refused") {
     Spoilable call;
     refusal.spoil(call);
     expect_refusal(backward(call.p, call.g, call.launch), refusal.cause);
-    expect_nothing_written(call.unspoilt);
+    expect_nothing_written(call);
   }
 }
 
@@ -158,7 +154,7 @@ TEST_CASE("V with another head size is refused, packed or not") {
 }
 
 TEST_CASE("bad softmax calls are refused") {
-  struct Spoilt : cli::SoftmaxWorkload {
+  struct Spoilt : SoftmaxTrial {
     Launch launch;
   };
   enum Passes : uint8_t { forward_only, backward_only, both };
@@ -184,13 +180,12 @@ TEST_CASE("bad softmax calls are refused") {
       {"dx is an output", backward_only, [](Spoilt& c) { c.g.dx.row = 0; }},
   };
   for (const auto& [cause, passes, spoil] : rows) {
-    Spoilt call = {cli::random_workload(Softmax{.seq = 3, .seq_k = 5})};
-    const cli::SoftmaxTensors t = cli::tensors_of(call.p, call.g);
+    Spoilt call = {{{.seq = 3, .seq_k = 5}, Backend::cpu}};
     spoil(call);
     if (passes != backward_only) expect_refusal(forward(call.p, call.launch), cause);
     if (passes != forward_only) expect_refusal(backward(call.p, call.g, call.launch), cause);
-    expect_unwritten(t.y);
-    expect_unwritten(t.dx);
+    expect_unwritten(call.y);
+    expect_unwritten(call.dx);
   }
 }
 
@@ -202,7 +197,7 @@ TEST_CASE("a named back end refuses tensors that are in the wrong place") {
     const Status status = forward(call.p, call.launch);
     CHECK_FALSE(bool(status));
     CHECK_FALSE(status.message.empty());
-    expect_nothing_written(call.unspoilt);
+    expect_nothing_written(call);
   }
 }
 
@@ -226,7 +221,7 @@ TEST_CASE("a named back end never falls back") {
     const auto code = is_present(Backend::hopper) ? Status::bad_input : Status::no_device;
     CHECK(plan_forward(call.p, call.launch).backend == Backend::hopper);
     CHECK(forward(call.p, call.launch).code == code);
-    expect_nothing_written(call.unspoilt);
+    expect_nothing_written(call);
   }
 }
 
@@ -254,19 +249,17 @@ TEST_CASE("planning needs no tensors, and asks for memory in proportion to the l
 
 TEST_CASE("auto takes hopper if it can, and otherwise cuda, with the reason" *
           doctest::skip(!is_present(Backend::hopper))) {
-  CHECK(plan(Trial({.seq = 100}), Backend::automatic).backend == Backend::hopper);
-  CHECK(plan(Trial({.seq = 32}), Backend::automatic).backend == Backend::cuda);
-  const std::vector<Case> awkward = {{.seq = 100, .dtype = Dtype::fp32},
-                                     {.seq = 100, .dim = 33},
-                                     {.seq = 100, .storage = Storage::odd}};
-  for_each_case(awkward, [](const Case& c) {
-    const Trial trial(c);
-    const Status hopper = plan(trial, Backend::hopper).status;
-    const Plan chosen = plan(trial, Backend::automatic);
-    CHECK(hopper.code == Status::bad_input);
+  const auto plan_for = [](const Case& c, Backend on) { return plan(Trial(c, on), on); };
+  CHECK(plan_for({.seq = 100}, Backend::automatic).backend == Backend::hopper);
+  CHECK(plan_for({.seq = 32}, Backend::automatic).backend == Backend::cuda);
+  for (const Case& c : {Case{.seq = 100, .dtype = Dtype::fp32}, Case{.seq = 100, .dim = 33},
+                        Case{.seq = 100, .storage = Storage::odd}}) {
+    CAPTURE(describe(c));
+    const Plan hopper = plan_for(c, Backend::hopper), chosen = plan_for(c, Backend::automatic);
+    CHECK(hopper.status.code == Status::bad_input);
     CHECK(chosen.backend == Backend::cuda);
-    CHECK(chosen.reason == hopper.message);
-  });
+    CHECK(chosen.reason == hopper.status.message);
+  }
 }
 
 }  // namespace flash::test

@@ -1,44 +1,30 @@
 // The fused softmax, on every back end, compared with float64 element by element.
-#include "support/cli/machine.h"
 #include "support/check/reference.h"
-#include "support/common/text.h"
-#include "support/common/numbers.h"
 #include "tests/cases.h"
 
 namespace flash::test {
 namespace {
 
-using flash::concat;
-using cli::RandomMask;
-using cli::SoftmaxWorkload;
 using reference::Position;
 
 enum class Mask : uint8_t { none, bools, causal, both };
 constexpr std::array all_masks = {Mask::none, Mask::bools, Mask::causal, Mask::both};
 
-cli::Shape shape_of(const Softmax& p) { return {p.batch, p.heads, p.seq, p.seq_k}; }
-cli::SoftmaxTensors tensors(const SoftmaxWorkload& w) { return cli::tensors_of(w.p, w.g); }
-
-SoftmaxWorkload make_workload(Softmax p, Mask mask = Mask::none) {
+SoftmaxTrial trial_of(Softmax p, Mask mask, Backend backend) {
   p.causal = mask == Mask::causal || mask == Mask::both;
-  SoftmaxWorkload w = cli::random_workload(p, p.seq_k);
+  SoftmaxTrial t(p, backend, p.seq_k);
   if (mask == Mask::bools || mask == Mask::both) {
-    w.p.hidden = cli::random_hidden(w.memory, RandomMask::dense, shape_of(p), p.seq_k);
+    t.p.hidden = cli::random_hidden(t.memory, cli::RandomMask::dense, t.x.shape, p.seq_k);
   }
-  return w;
-}
-
-void run(SoftmaxWorkload& w, Backend backend, Traffic* traffic = nullptr) {
-  const Status status = cli::run(w, backend, traffic);
-  REQUIRE_MESSAGE(bool(status), status.message);
+  return t;
 }
 
 // Each y, however small, may be off by about one rounding, and so may dx, given the y that was
 // stored. That is stricter than the self-check, and than PyTorch's assert_close.
-std::string first_fault(const SoftmaxWorkload& w, Position at) {
-  const Softmax& p = w.p;
-  const cli::SoftmaxTensors t = tensors(w);
-  const auto get = [&](const Tensor& x, int j) { return x.get(at.batch, at.head, at.index, j); };
+std::string first_fault(const SoftmaxTrial& t, Position at) {
+  const Softmax& p = t.p;
+  const auto read = [&](auto x) { return read_row(view_as<const void>(x), p.dtype, at, p.seq_k); };
+  const reference::Floats its_y = read(p.y), dy = read(t.g.dy), dx = read(t.g.dx);
   const double relative = p.dtype == Dtype::fp32 ? 1e-5 : 2 * rounding_of(p.dtype);
   const double tiniest = p.dtype == Dtype::fp16 ? 0x1p-24 : 1e-30;
   const auto fault = [&](const char* name, int j, double got, double right, double slack) {
@@ -51,15 +37,15 @@ std::string first_fault(const SoftmaxWorkload& w, Position at) {
   const reference::Vector y = reference::softmax(p, {}, at).o;
   double delta = 0, delta_error = 0;
   for (int j = 0; j < p.seq_k; j++) {
-    if (auto wrong = fault("y", j, get(t.y, j), y[j], 0); !wrong.empty()) return wrong;
-    const double term = get(t.y, j) == 0 ? 0 : double{get(t.y, j)} * get(t.dy, j);
+    if (auto wrong = fault("y", j, its_y[j], y[j], 0); !wrong.empty()) return wrong;
+    const double term = its_y[j] == 0 ? 0 : double{its_y[j]} * dy[j];
     delta += term;
     delta_error += rounding_of(Dtype::fp32) * std::fabs(term);
   }
   for (int j = 0; j < p.seq_k; j++) {
-    const double factor = double{p.scale} * get(t.y, j);
-    const double right = factor == 0 ? 0 : factor * (get(t.dy, j) - delta);
-    auto wrong = fault("dx", j, get(t.dx, j), right, std::fabs(factor) * delta_error);
+    const double factor = double{p.scale} * its_y[j];
+    const double right = factor == 0 ? 0 : factor * (dy[j] - delta);
+    auto wrong = fault("dx", j, dx[j], right, std::fabs(factor) * delta_error);
     if (!wrong.empty()) return wrong;
   }
   return {};
@@ -74,18 +60,18 @@ std::string label(const Softmax& p) {
                 p.causal ? " causal" : "", p.hidden.data ? " masked" : "");
 }
 
-void run_and_check(SoftmaxWorkload& w, Backend backend) {
-  run(w, backend);
+void run_and_check(SoftmaxTrial& t) {
+  t.run();
   std::string fault;
-  for (int64_t row = 0; row < int64_t{w.p.batch} * w.p.heads * w.p.seq && fault.empty();) {
-    fault = first_fault(w, position_of(w.p, row++));
+  for (int64_t row = 0; row < int64_t{t.p.batch} * t.p.heads * t.p.seq && fault.empty();) {
+    fault = first_fault(t, position_of(t.p, row++));
   }
-  CHECK_MESSAGE(fault.empty(), label(w.p), ": ", fault);
+  CHECK_MESSAGE(fault.empty(), label(t.p), ": ", fault);
 }
 
 void run_and_check(const Softmax& p, Mask mask, Backend backend) {
-  SoftmaxWorkload w = make_workload(p, mask);
-  run_and_check(w, backend);
+  SoftmaxTrial t = trial_of(p, mask, backend);
+  run_and_check(t);
 }
 
 // ---- Shapes ----
@@ -133,8 +119,8 @@ void restride(View<T>& view, const Softmax& p) {
 
 // Brings one row of an output back from the GPU.
 void fetch_row(const Output& host, const Output& gpu, const Softmax& p, Position at) {
-  cli::gpu_copy(address<fp16>(host, at.batch, at.head, at.index),
-                address<fp16>(gpu, at.batch, at.head, at.index), p.seq_k * sizeof(fp16));
+  gpu_copy(address<fp16>(host, at.batch, at.head, at.index),
+           address<fp16>(gpu, at.batch, at.head, at.index), p.seq_k * sizeof(fp16));
 }
 
 // Every shape is a view of the largest one's tensors, so they are made and uploaded only once.
@@ -142,11 +128,11 @@ void check_table(int heads, const std::vector<int>& seqs, Backend backend) {
   constexpr int64_t rows_sampled = 24;
   const std::vector<int> lengths = {1,   2,    3,    4,    5,    8,    10,   11,   13,  128,
                                     256, 1200, 1234, 2048, 3123, 4096, 4128, 7234, 8192};
-  SoftmaxWorkload w =
-      make_workload({2, heads, seqs.back(), lengths.back(), Dtype::fp16, 2}, Mask::bools);
-  tensors(w).x.fill_normal(0, 2);
-  cli::Staged<SoftmaxWorkload> staged(w, cli::plan(w, backend));
-  const uint8_t* const masks[] = {w.p.hidden.data, staged.p.hidden.data};
+  SoftmaxTrial t =
+      trial_of({2, heads, seqs.back(), lengths.back(), Dtype::fp16, 2}, Mask::bools, backend);
+  t.x.fill_normal(0, 2);
+  cli::Staged<cli::SoftmaxWorkload> staged(t, cli::plan(t, backend));
+  const uint8_t* const masks[] = {t.p.hidden.data, staged.p.hidden.data};
 
   for (size_t n = 0; n < seqs.size() * lengths.size() * 3; n++) {
     const Mask mask = all_masks[n % 3];
@@ -159,18 +145,18 @@ void check_table(int heads, const std::vector<int>& seqs, Backend backend) {
       for (Input* input : {&p.x, &g.dy}) restride(*input, p);
       for (Output* output : {&p.y, &g.dx}) restride(*output, p);
     };
-    reshape(w.p, w.g, masks[0]);
+    reshape(t.p, t.g, masks[0]);
     reshape(staged.p, staged.g, masks[1]);
     REQUIRE(bool(forward(staged.p, staged.launch)));
     REQUIRE(bool(backward(staged.p, staged.g, staged.launch)));
 
     const int64_t rows = int64_t{2} * heads * seq, samples = std::min(rows, rows_sampled);
     for (int64_t sample = 0; sample < samples; sample++) {
-      const Position at = position_of(w.p, sample * (rows - 1) / (samples - 1));
-      if (staged.launch.on_gpu) fetch_row(w.p.y, staged.p.y, w.p, at);
-      if (staged.launch.on_gpu) fetch_row(w.g.dx, staged.g.dx, w.p, at);
-      const std::string fault = first_fault(w, at);
-      REQUIRE_MESSAGE(fault.empty(), label(w.p), ": ", fault);
+      const Position at = position_of(t.p, sample * (rows - 1) / (samples - 1));
+      if (staged.launch.on_gpu) fetch_row(t.p.y, staged.p.y, t.p, at);
+      if (staged.launch.on_gpu) fetch_row(t.g.dx, staged.g.dx, t.p, at);
+      const std::string fault = first_fault(t, at);
+      REQUIRE_MESSAGE(fault.empty(), label(t.p), ": ", fault);
     }
   }
 }
@@ -186,12 +172,12 @@ TEST_CASE("cuda: softmax workload: the whole table" * doctest::test_suite("full"
 TEST_CASE("cuda: softmax past 2^31 elements" * doctest::test_suite("full") *
           doctest::skip(!is_present(Backend::cuda))) {
   constexpr int batches = 513;
-  SoftmaxWorkload last = make_workload({1, 1, 2048, 2048, Dtype::fp16});
+  SoftmaxTrial last({1, 1, 2048, 2048, Dtype::fp16}, Backend::cuda);
   const size_t bytes = size_t{2048} * 2048 * sizeof(fp16), before = (batches - 1) * bytes;
-  const cli::Buffer scores = cli::gpu_allocate(batches * bytes);
-  const cli::Buffer gradients = cli::gpu_allocate(batches * bytes);
-  cli::gpu_copy(scores.get() + before, last.p.x.data, bytes);
-  cli::gpu_copy(gradients.get() + before, last.g.dy.data, bytes);
+  const cli::Buffer scores = cli::find_gpu().allocate(batches * bytes);
+  const cli::Buffer gradients = cli::find_gpu().allocate(batches * bytes);
+  gpu_copy(scores.get() + before, last.p.x.data, bytes);
+  gpu_copy(gradients.get() + before, last.g.dy.data, bytes);
 
   Softmax p = last.p;
   SoftmaxGradients g = last.g;
@@ -200,25 +186,25 @@ TEST_CASE("cuda: softmax past 2^31 elements" * doctest::test_suite("full") *
   g.dy.data = g.dx.data = gradients.get();
   REQUIRE(bool(forward(p, {.on_gpu = true})));
   REQUIRE(bool(backward(p, g, {.on_gpu = true})));
-  cli::gpu_copy(last.p.y.data, scores.get() + before, bytes);
-  cli::gpu_copy(last.g.dx.data, gradients.get() + before, bytes);
-  CHECK(cli::check_outputs(last.p, last.g).failure() == "");
+  gpu_copy(last.p.y.data, scores.get() + before, bytes);
+  gpu_copy(last.g.dx.data, gradients.get() + before, bytes);
+  CHECK(last.check().failure() == "");
 }
 
 // ---- Memory ----
 
 // A tensor with the given steps and offset, in the middle of an allocation that is otherwise NaN.
 struct Scattered {
-  Scattered(SoftmaxWorkload& w, Dice& dice) {
-    const auto [batches, heads, rows, columns] = shape_of(w.p);
+  Scattered(SoftmaxTrial& t, Dice& dice) {
+    const auto [batches, heads, rows, columns] = t.x.shape;
     const int64_t column = dice.one_of({1, 1, 1, 2, -1});
     const int64_t row = std::abs(column) * columns + dice.between(0, 9), head = rows * row + 1;
     const int64_t room = batches * heads * head + 2 * columns + 32;
-    whole = w.memory.tensor({1, 1, 1, room}, w.p.dtype);
-    const int64_t first = (columns + dice.between(8, 15)) * size_of(w.p.dtype);
+    whole = t.memory.tensor({1, 1, 1, room}, t.p.dtype);
+    const int64_t first = (columns + dice.between(8, 15)) * size_of(t.p.dtype);
     part = {{static_cast<char*>(whole.view.data) + first, heads * head, head, row, column},
-            shape_of(w.p),
-            w.p.dtype};
+            t.x.shape,
+            t.p.dtype};
   }
   size_t numbers() const {
     return std::ranges::count_if(values_of(whole), [](float x) { return !std::isnan(x); });
@@ -232,61 +218,59 @@ TEST_SOFTMAX("with any strides and alignment, touching nothing else") {
     CAPTURE(seed);
     Dice dice(seed);
     const int length = dice.between(1, dice.one_of({20, 300, 1500}));
-    SoftmaxWorkload w =
-        make_workload({2, 2, 3, length, all_dtypes[seed % 3], -0.5}, all_masks[seed % 4]);
-    const Scattered x(w, dice), y(w, dice), dy(w, dice), dx(w, dice);
+    SoftmaxTrial t =
+        trial_of({2, 2, 3, length, all_dtypes[seed % 3], -0.5}, all_masks[seed % 4], backend);
+    const Scattered x(t, dice), y(t, dice), dy(t, dice), dx(t, dice);
     x.part.fill_normal(1, 2);
     dy.part.fill_normal(2);
-    w.p.x = x.part.input();
-    w.p.y = y.part.view;
-    w.g = {dy.part.input(), dx.part.view};
-    if (dice.one_in(4)) w.g.dy.row = w.g.dy.column = 0;  // as the gradient of a sum is
-    if (dice.one_in(4)) w.p.hidden.row = 0;              // key padding
-    if (dice.one_in(6)) w.p.hidden.column = 0;           // whole rows
-    run_and_check(w, backend);
+    t.p.x = x.part.input();
+    t.p.y = y.part.view;
+    t.g = {dy.part.input(), dx.part.view};
+    if (dice.one_in(4)) t.g.dy.row = t.g.dy.column = 0;  // as the gradient of a sum is
+    if (dice.one_in(4)) t.p.hidden.row = 0;              // key padding
+    if (dice.one_in(6)) t.p.hidden.column = 0;           // whole rows
+    run_and_check(t);
     for (const Scattered& tensor : {x, y, dy, dx}) CHECK(tensor.numbers() == 12 * size_t(length));
   }
 }
 
 TEST_SOFTMAX("leaves its inputs alone, unless they are its outputs") {
   for (const int length : {7, 214, 1234, 40001}) {
-    SoftmaxWorkload w = make_workload({1, 1, 3, length, Dtype::fp16, 2}, Mask::both);
-    const cli::SoftmaxTensors t = tensors(w);
+    SoftmaxTrial t = trial_of({1, 1, 3, length, Dtype::fp16, 2}, Mask::both, backend);
     const std::vector<float> x = values_of(t.x), dy = values_of(t.dy);
-    run_and_check(w, backend);
+    run_and_check(t);
     CHECK((values_of(t.x) == x));
     CHECK((values_of(t.dy) == dy));
 
-    w.p.y = t.x.view;
-    w.g.dx = t.dy.view;
-    run(w, backend);
+    t.p.y = t.x.view;
+    t.g.dx = t.dy.view;
+    t.run();
     CHECK((values_of(t.x) == values_of(t.y)));
     CHECK((values_of(t.dy) == values_of(t.dx)));
   }
 }
 
-Traffic traffic_of(SoftmaxWorkload w, bool with_backward) {
-  if (!with_backward) w.g = {};
-  Traffic traffic;
-  run(w, Backend::emulated, &traffic);
-  return traffic;
+Traffic traffic_of(const Softmax& p, Mask mask, bool with_backward = true) {
+  SoftmaxTrial t = trial_of(p, mask, Backend::emulated);
+  if (!with_backward) t.g = {};
+  t.run();
+  return t.traffic;
 }
 
 TEST_CASE("emulated: softmax moves each element once") {
   for (const int length : {1, 13, 214, 1234, 7234, 16384}) {
     CAPTURE(length);
     const int64_t elements = 3 * length;
-    const Traffic traffic = traffic_of(make_workload({1, 1, 3, length}, Mask::bools), true);
+    const Traffic traffic = traffic_of({1, 1, 3, length}, Mask::bools);
     CHECK(traffic.global_bytes_read == elements * (3 * sizeof(bf16) + 1));  // x, y, dy, the mask
     CHECK(traffic.global_bytes_written == elements * 2 * sizeof(bf16));
   }
-  CHECK(traffic_of(make_workload({1, 1, 1, 32768}), false).global_bytes_read ==
-        32768 * sizeof(bf16));
+  CHECK(traffic_of({1, 1, 1, 32768}, Mask::none, false).global_bytes_read == 32768 * sizeof(bf16));
 }
 
 TEST_CASE("emulated: causal softmax does not read the hidden half") {
   constexpr int64_t n = 201, visible = n * (n + 1) / 2, rest_of_chunk = 7;
-  const Traffic traffic = traffic_of(make_workload({1, 1, n, n}, Mask::causal), true);
+  const Traffic traffic = traffic_of({1, 1, n, n}, Mask::causal);
   CHECK(traffic.global_bytes_read <= (visible + n * rest_of_chunk) * 3 * sizeof(bf16));
 }
 
@@ -294,13 +278,12 @@ TEST_CASE("emulated: causal softmax does not read the hidden half") {
 
 TEST_SOFTMAX("gives zeros and no gradient where all is hidden, whatever is there") {
   for (const int length : {1, 19, 1234}) {
-    SoftmaxWorkload w = make_workload({1, 1, 3, length, Dtype::fp16});
-    w.p.hidden = array_of<uint8_t>(w.memory, {1, 1, 3, 1}, {0, 128, 0});
-    const cli::SoftmaxTensors t = tensors(w);
+    SoftmaxTrial t = trial_of({1, 1, 3, length, Dtype::fp16}, Mask::none, backend);
+    t.p.hidden = array_of<uint8_t>(t.memory, {1, 1, 3, 1}, {0, 128, 0});
     fill(rows_of(t.x, 1, 2), NAN);
     fill(rows_of(t.x, 2, 3), -INFINITY);
     fill(rows_of(t.dy, 1, 3), INFINITY);
-    run_and_check(w, backend);
+    run_and_check(t);
     CHECK((values_of(rows_of(t.y, 1, 3)) == std::vector<float>(2 * length, 0)));
     CHECK((values_of(rows_of(t.dx, 1, 3)) == std::vector<float>(2 * length, 0)));
   }
@@ -308,24 +291,23 @@ TEST_SOFTMAX("gives zeros and no gradient where all is hidden, whatever is there
 
 TEST_SOFTMAX("spreads a visible NaN over its row alone, and ignores a hidden one") {
   for (const int length : {3, 214, 1234, 40001}) {
-    SoftmaxWorkload w = make_workload({1, 1, 3, length}, Mask::causal);
-    const cli::SoftmaxTensors t = tensors(w);
+    SoftmaxTrial t = trial_of({1, 1, 3, length}, Mask::causal, backend);
     set(t.x, 0, 0, 0, length - 2, NAN);  // just above the diagonal
     set(t.dy, 0, 0, 0, length - 2, NAN);
     set(t.x, 0, 0, 1, length - 2, NAN);  // on it
-    run(w, backend);
-    CHECK(first_fault(w, {0, 0, 0}) == "");
+    t.run();
+    CHECK(first_fault(t, {0, 0, 0}) == "");
     CHECK(std::ranges::all_of(values_of(rows_of(t.y, 1, 2)), [](float y) { return y != y; }));
-    CHECK(first_fault(w, {0, 0, 2}) == "");
+    CHECK(first_fault(t, {0, 0, 2}) == "");
   }
 }
 
 TEST_SOFTMAX("with any sign of scale, and scores far from zero") {
   for (const float scale : {0.F, -1.5F, 0.3F}) {
     run_and_check({1, 2, 9, 77, Dtype::fp32, scale}, Mask::both, backend);
-    SoftmaxWorkload far_from_zero = make_workload({1, 1, 2, 1234, Dtype::fp32, scale});
-    tensors(far_from_zero).x.fill_normal(0, 2, 1e6);
-    run_and_check(far_from_zero, backend);
+    SoftmaxTrial far_from_zero({1, 1, 2, 1234, Dtype::fp32, scale}, backend);
+    far_from_zero.x.fill_normal(0, 2, 1e6);
+    run_and_check(far_from_zero);
   }
 }
 
@@ -356,34 +338,26 @@ void expect_agreement(const Tensor& unfused, const Tensor& fused) {
 }
 
 TEST_SOFTMAX("between two matmuls agrees with flash attention, in both passes") {
-  for (const Case& c :
+  for (Case c :
        {Case{.heads = 12, .seq = 16, .dim = 128}, Case{.heads = 2, .seq = 128, .causal = true},
-        Case{.batch = 2, .seq = 45, .seq_k = 70, .hidden = Varies::by_key}}) {
-    Case workload = c;
-    workload.dtype = Dtype::fp16;
-    workload.scale = 0.3F;
-    workload.deviation = 0.5F;
-    CAPTURE(describe(workload));
-    Trial fused(workload);
-    REQUIRE(fused.run(backend));
-    const Tensors f = fused.tensors();
+        Case{.batch = 2, .seq = 45, .seq_k = 70, .hidden = by_key}}) {
+    c.dtype = Dtype::fp16;
+    c.scale = 0.3F;
+    c.deviation = 0.5F;
+    Trial f(c, backend);
+    f.run();
 
-    SoftmaxWorkload w =
-        make_workload({c.batch, c.heads, c.seq, c.seq_k, workload.dtype, workload.scale});
-    w.p.causal = c.causal;
-    if (const auto& bools = fused.p.hidden; bools.data) {
-      std::vector<uint8_t> padding(c.batch * c.seq_k);
-      for (int n = 0; n < c.batch * c.seq_k; n++) {
-        padding[n] = *address<uint8_t>(bools, n / c.seq_k, 0, 0, n % c.seq_k);
-      }
-      w.p.hidden = array_of(w.memory, {c.batch, 1, 1, c.seq_k}, padding);
+    SoftmaxTrial t({c.batch, c.heads, c.seq, c.seq_k, c.dtype, c.scale}, backend);
+    t.p.causal = c.causal;
+    if (const uint8_t* bools = f.p.hidden.data) {
+      const std::vector padding(bools, bools + c.batch * c.seq_k);
+      t.p.hidden = array_of(t.memory, {c.batch, 1, 1, c.seq_k}, padding);
     }
-    const cli::SoftmaxTensors t = tensors(w);
     matmul(f.q, transposed(f.k), t.x);
     matmul(f.d_o, transposed(f.v), t.dy);
-    run(w, backend);
+    t.run();
 
-    const Tensor result = w.memory.tensor(f.o.shape, workload.dtype);
+    const Tensor result = t.memory.tensor(f.o.shape, c.dtype);
     matmul(t.y, f.v, result);
     expect_agreement(result, f.o);
     matmul(t.dx, f.k, result);

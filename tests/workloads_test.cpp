@@ -41,7 +41,7 @@ Case flashmask_case(MaskShape shape, int n) {
           .seq = shape.seq,
           .seq_k = shape.seq_k,
           .dim = dims[(n + lap) % dims.size()],
-          .pattern = Pattern(n % patterns),
+          .pattern = flash::patterns[n % patterns].name,
           .mask_per_head = (n / 2 + lap / dims.size()) % 2 == 1,
           .seed = uint64_t(n)};
 }
@@ -59,56 +59,17 @@ MaskShape scaled_down(MaskShape shape, int divisor) {
 
 // ---- Long causal backward (AWS NKI) ----
 
-void fill_uniform(const Tensor& tensor, Dice& dice) {
-  constexpr int steps = 1 << 20;
-  for_each_element(
-      tensor, [&](auto... at) { set(tensor, at..., float(dice.between(-steps, steps)) / steps); });
-}
-
 // That suite allows an error of 1e-2, so a pass here counts only if our limits are tighter.
 void long_causal_backward(int heads, int seq, Backend backend) {
-  Trial trial({.heads = heads,
-               .seq = seq,
-               .dim = 128,
-               .dtype = Dtype::fp32,
-               .causal = true,
-               .storage = Storage::bhds});
-  const Tensors t = trial.tensors();
+  Case c = {.heads = heads, .seq = seq, .dim = 128, .dtype = Dtype::fp32, .causal = true};
+  c.storage = Storage::bhds;
+  Trial t(c, backend);
   Dice dice(0);
-  for (const Tensor& input : {t.q, t.k, t.v, t.d_o}) fill_uniform(input, dice);
-  REQUIRE(trial.run(backend));
-  for (const flash::Comparison& output : expect_right(trial).outputs) CHECK(output.limit < 1e-2);
-}
-
-// ---- Inference attention (DeepSpeed) ----
-
-void inference(int heads, const std::vector<int>& lengths, Backend backend) {
-  std::vector<Case> cases;
-  for (const int seq : lengths) {
-    for (const int dim : {64, 128}) {
-      for (const bool causal : {false, true}) {
-        cases.push_back({.heads = heads,
-                         .seq = seq,
-                         .dim = dim,
-                         .dtype = Dtype::fp16,
-                         .causal = causal,
-                         .scale = 0.3,
-                         .storage = Storage::packed_qkv,
-                         .deviation = 0.5});
-      }
-    }
-  }
-  for_each_case(cases, [&](const Case& c) {
-    auto mask = cli::RandomMask::none;
-    SUBCASE("no mask") {}
-    SUBCASE("key padding") { mask = cli::RandomMask::padding; }
-    SUBCASE("a dense mask") { mask = cli::RandomMask::dense; }
-    Trial trial(c);
-    trial.p.bias = cli::random_bias(trial.memory, mask, {1, heads, c.seq, c.seq});
-    trial.g = {};
-    REQUIRE(trial.run(backend));
-    expect_right(trial);
-  });
+  const auto uniform = [&] { return float(dice.between(-(1 << 20), 1 << 20)) * 0x1p-20F; };
+  for (const Tensor& x : t.inputs())
+    for_each_element(x, [&](auto... at) { set(x, at..., uniform()); });
+  t.run();
+  for (const flash::Comparison& output : expect_right(t).outputs) CHECK(output.limit < 1e-2);
 }
 
 // ---- The teaching benchmark (FlashAttention.C) ----
@@ -122,24 +83,18 @@ void teaching_benchmark(int heads, int seq, Backend backend) {
 
 // ---- Full size ----
 
-std::vector<Backend> gpu_backends() {
-  REQUIRE_MESSAGE(cli::find_gpu().present, "the full suite needs a GPU");
-  if (is_present(Backend::hopper)) return {Backend::cuda, Backend::hopper};
-  return {Backend::cuda};
-}
-
-// Without a Trial's guards, which would take longer than the kernels.
-void expect_right_at_full_size(const Case& c) {
-  const std::vector<Backend> backends = gpu_backends();
-  AttentionWorkload w = cli::random_workload(problem_of(c), c.seed);
-  add_masks(w, c);
-  for (const Backend backend : backends) {
-    INFO(std::string(backend == Backend::cuda ? "on cuda" : "on hopper"));
-    erase_outputs(w);
-    const Status status = cli::run(w, backend);
-    REQUIRE_MESSAGE(bool(status), status.message);
-    expect_right_everywhere(w, backend);
-  }
+// Without `run`'s guards, which would take longer than the kernels. What the samples leave out is
+// compared between two back ends.
+void expect_right_at_full_size(Trial& t) {
+  CHECK(t.failure({default_effort / 10}) == "");
+  const Tensors on_cuda = t;
+  add_outputs(t, cli::Layout::bshd);
+  t.backend = is_present(Backend::hopper) ? Backend::hopper : Backend::cpu;
+  const Status status = t.attempt();
+  REQUIRE_MESSAGE(bool(status), status.message);
+  const flash::Check check = t.check({default_effort / 10});
+  CHECK_MESSAGE(check.passed(), "on the second back end, ", check.failure());
+  expect_close(on_cuda, tensors_of(t), check);
 }
 
 }  // namespace
@@ -160,7 +115,7 @@ TEST_ON_EVERY_BACKEND("FlashMask's shapes, scaled down, with random ranges") {
   for (const MaskShape shape : flashmask_shapes) {
     const int n = int(cases.size());
     Case c = flashmask_case(scaled_down(shape, backend == Backend::emulated ? 256 : 32), n);
-    c.pattern = Pattern::full;
+    c.pattern = "full";
     c.causal = n % 2 == 0;
     c.range_columns = n % 3 == 0 ? 2 : c.causal ? 1 : 4;
     cases.push_back(c);
@@ -170,8 +125,8 @@ TEST_ON_EVERY_BACKEND("FlashMask's shapes, scaled down, with random ranges") {
 
 TEST_ON_EVERY_BACKEND("FlashMask's twelve patterns") {
   const int seq = backend == Backend::emulated ? 400 : 1000;
-  std::vector<Case> cases(flash::patterns.size());
-  for (size_t n = 0; n < cases.size(); n++) cases[n] = {.seq = seq, .pattern = Pattern(n)};
+  std::vector<Case> cases;
+  for (const MaskPattern& mask : patterns) cases.push_back({.seq = seq, .pattern = mask.name});
   expect_right(cases, backend);
 }
 
@@ -179,8 +134,28 @@ TEST_EXCEPT_ON_HOPPER("long causal backward, scaled down") {
   long_causal_backward(2, 200, backend);
 }
 
+// From DeepSpeed.
 TEST_ON_EVERY_BACKEND("inference attention") {
-  inference(backend == Backend::emulated ? 2 : 12, {16, 128}, backend);
+  Case c = {.dtype = Dtype::fp16, .scale = 0.3, .storage = Storage::packed_qkv};
+  c.heads = c.kv_heads = backend == Backend::emulated ? 2 : 12;
+  c.deviation = 0.5;
+  std::vector<Case> cases;
+  for (int n = 0; n < 8; n++) {
+    c.seq = c.seq_k = n < 4 ? 16 : 128;
+    c.dim = n % 4 < 2 ? 64 : 128;
+    c.causal = n % 2 == 1;
+    cases.push_back(c);
+  }
+  for_each_case(cases, backend, [&](Trial& t) {
+    auto mask = cli::RandomMask::none;
+    SUBCASE("no mask") {}
+    SUBCASE("key padding") { mask = cli::RandomMask::padding; }
+    SUBCASE("a dense mask") { mask = cli::RandomMask::dense; }
+    t.p.bias = cli::random_bias(t.memory, mask, cli::scores_of(t.p));
+    t.g = {};
+    t.run();
+    expect_right(t);
+  });
 }
 
 TEST_EXCEPT_ON_HOPPER("the teaching benchmark, scaled down") {
@@ -191,28 +166,24 @@ TEST_SUITE("full" * doctest::skip()) {
   // The smaller a shape, the more of its combinations we can afford.
   TEST_CASE("FlashMask's shapes") {
     std::vector<Case> cases;
-    int n = int(Pattern::share_question);  // so that the first shape's two cases have ranges
+    int n = int(&pattern_named("share-question") - patterns.data());  // the first shape gets ranges
     for (const MaskShape shape : flashmask_shapes) {
       const int rows = shape.batch * shape.heads * shape.seq;
       const int count = rows < 10'000 ? 12 : rows < 50'000 ? 6 : rows < 500'000 ? 4 : 2;
       for (int i = 0; i < count; i++) cases.push_back(flashmask_case(shape, n++));
     }
-    for_each_case(cases, expect_right_at_full_size);
+    for_each_case(cases, Backend::cuda, expect_right_at_full_size);
   }
 
-  TEST_CASE("long causal backward") {
-    SUBCASE("accuracy") { long_causal_backward(4, 4096, gpu_backends().front()); }
-    SUBCASE("length") {
-      expect_right_at_full_size({.heads = 4, .seq = 32768, .dim = 128, .causal = true});
-    }
-  }
+  TEST_CASE("long causal backward") { long_causal_backward(4, 4096, Backend::cuda); }
 
-  TEST_CASE("the teaching benchmark") { teaching_benchmark(8, 8192, gpu_backends().front()); }
+  TEST_CASE("the teaching benchmark") { teaching_benchmark(8, 8192, Backend::cuda); }
 
-  TEST_CASE("the main workload, and ten times its length") {
-    for_each_case(
-        {{.heads = 8, .seq = 8192, .causal = true}, {.heads = 8, .seq = 81920, .causal = true}},
-        expect_right_at_full_size);
+  TEST_CASE("the main workload, ten times its length, and a long one with larger heads") {
+    const std::vector<Case> cases = {{.heads = 8, .seq = 8192, .causal = true},
+                                     {.heads = 8, .seq = 81920, .causal = true},
+                                     {.heads = 4, .seq = 32768, .dim = 128, .causal = true}};
+    for_each_case(cases, Backend::cuda, expect_right_at_full_size);
   }
 }
 
