@@ -1,4 +1,4 @@
-// simple.cu's backward pass, on the tensor cores. It is built from flash.cu's tiles, fragments and
+// simple.cu's backward pass on the tensor cores. It is built from flash.cu's tiles, fragments and
 // two matmuls, so read that first.
 //
 //     nvcc -arch=sm_80 -c backward.cu        or        make judge KERNEL=backward.cu
@@ -25,11 +25,10 @@ struct Saved {
   const bf16* d_o;
 };
 
-// ---- What a row hands to all of its scores
+// ---- The two numbers that a row hands to all of its scores
 
-// One chunk, so that cp_async can fetch it.
-struct alignas(16) RowStats {
-  float lse, delta;  // the LSE is in base 2
+struct alignas(16) RowStats {  // one chunk, so that cp_async can fetch it
+  float lse, delta;            // the LSE is in base 2
 
   // Turns one of the row's scores into P, and its dP into dS.
   __device__ void differentiate(float& S, float& dP, float scale) const {
@@ -38,8 +37,7 @@ struct alignas(16) RowStats {
   }
 };
 
-// The statistics wait at the start of the row's own dQ, which is written last. So we need no memory
-// of our own, and allocating some would take longer than a small problem does.
+// They wait at the start of the row's own dQ, which is written last, so we allocate no memory.
 template <int D>
 __device__ RowStats* stats_of(bf16* dq, size_t row) {
   return reinterpret_cast<RowStats*>(dq + row * D);
@@ -69,7 +67,7 @@ __global__ void find_stats(Saved in, bf16* dq, size_t rows) {
 // Instead there are two stages: the next tiles arrive in one while the block works on the other.
 template <int D>
 struct QueryTiles {
-  static constexpr int rows = Br, step = D == 64 ? 64 : 32;
+  static constexpr int rows = 128, step = D == 64 ? 64 : 32;  // as large as the registers allow
   Tile<rows, D> Q, dO;
   Tile<step, D> K[2], V[2];
 };
@@ -78,60 +76,66 @@ template <int D>
 __global__ void __launch_bounds__(threads, 2) query_gradients(Saved in, bf16* dq, Shape shape) {
   constexpr int rows = QueryTiles<D>::rows, step = QueryTiles<D>::step;
   extern __shared__ uint4 memory[];
-  auto& tiles = *reinterpret_cast<QueryTiles<D>*>(memory);
-  const auto [head, rank] = find_work(shape.heads);
-  const size_t start = size_t(head) * shape.seq * D;
-  const int first_row = (count_tiles(shape.seq, rows) - 1 - rank) * rows;
+  auto& [Q, dO, K, V] = *reinterpret_cast<QueryTiles<D>*>(memory);
+  if (block_head() >= shape.heads) return;
+  const size_t head = size_t(block_head()) * shape.seq;
+  const int first_row = (gridDim.y - 1 - blockIdx.y) * rows;
   const int warp_row = first_row + warp() * (rows / warps);
   const int key_end = shape.causal ? min(first_row + rows, shape.seq) : shape.seq;
-  const auto start_loading = [&](int stage, int key) {
-    tiles.K[stage].start_loading(in.k + start, key, shape.seq);
-    tiles.V[stage].start_loading(in.v + start, key, shape.seq);
-  };
 
-  tiles.Q.start_loading(in.q + start, first_row, shape.seq);
-  tiles.dO.start_loading(in.d_o + start, first_row, shape.seq);
-  start_loading(0, 0);
+  Q.start_loading(in.q + head * D, first_row, shape.seq);
+  dO.start_loading(in.d_o + head * D, first_row, shape.seq);
+  K[0].start_loading(in.k + head * D, 0, shape.seq);
+  V[0].start_loading(in.v + head * D, 0, shape.seq);
   Fragment<rows / warps, D> dQ;
   RowStats stats[dQ.rows] = {};
   UNROLL for (int r = 0; r < dQ.rows; ++r) {
     const int row = warp_row + row_of(r);
-    if (row < shape.seq) stats[r] = *stats_of<D>(dq + start, row);
+    if (row < shape.seq) stats[r] = *stats_of<D>(dq, head + row);
   }
 
   for (int key = 0, stage = 0; key < key_end; key += step, stage ^= 1) {
     cp_async_wait_all();
     __syncthreads();  // this stage has arrived, and every warp is done with the other
-    if (key + step < key_end) start_loading(stage ^ 1, key + step);
-
-    auto P = multiply_transposed(tiles.Q, tiles.K[stage]);  // S = Q Kᵀ
+    if (key + step < key_end) {
+      K[stage ^ 1].start_loading(in.k + head * D, key + step, shape.seq);
+      V[stage ^ 1].start_loading(in.v + head * D, key + step, shape.seq);
+    }
+    auto P = multiply_transposed(Q, K[stage]);  // S = Q Kᵀ
     mask(P, warp_row, key, shape);
-    auto dS = multiply_transposed(tiles.dO, tiles.V[stage]);  // dP = dO Vᵀ
+    auto dS = multiply_transposed(dO, V[stage]);  // dP = dO Vᵀ
     UNROLL for (int r = 0; r < P.rows; ++r) {
       UNROLL for (int c = 0; c < P.columns; ++c) {
         stats[r].differentiate(P[r][c], dS[r][c], shape.scale);  // S becomes P, and dP becomes dS
       }
     }
-    multiply_add(dQ, dS, tiles.K[stage]);  // dQ += dS K
+    multiply_add(dQ, dS, K[stage]);  // dQ += dS K
   }
   UNROLL for (int r = 0; r < dQ.rows; ++r) {
-    store(dq + start, dQ, r, shape.scale, warp_row + row_of(r), shape.seq);
+    const int row = warp_row + row_of(r);
+    if (row < shape.seq) store(dq + (head + row) * D, dQ[r], shape.scale);
   }
 }
 
 // ---- dK and dV: each warp owns some keys, and the block passes over the rows
 //
 // These need Pᵀ and dSᵀ as the left operand, and a fragment cannot be transposed where it is. So we
-// compute Sᵀ = K Qᵀ in the first place. A fragment's rows are now keys, and its columns are
-// queries.
+// compute Sᵀ = K Qᵀ in the first place: a fragment's rows are now keys, and its columns queries.
 
 // A warp has two sums to hold, so at dim 128 it has registers for only 16 keys.
 template <int D>
 struct KeyTiles {
-  static constexpr int keys = D == 64 ? Br : 64, step = D == 64 ? 32 : 64;
-  Tile<keys, D> K, V;
+  static constexpr int rows = D == 64 ? 128 : 64, step = D == 64 ? 32 : 64;
+  Tile<rows, D> K, V;
   Tile<step, D> Q[2], dO[2];
   RowStats stats[2][step];
+
+  __device__ void start_loading(int stage, Saved in, bf16* dq, size_t head, int row, int seq) {
+    const int i = threadIdx.x;
+    if (i < step) cp_async(&stats[stage][i], stats_of<D>(dq, head + row + i), row + i < seq);
+    Q[stage].start_loading(in.q + head * D, row, seq);
+    dO[stage].start_loading(in.d_o + head * D, row, seq);
+  }
 };
 
 // Only the causal mask is needed here. A row past the end has dO = 0 and delta = 0, so it adds
@@ -149,57 +153,52 @@ __device__ void mask_transposed(Fragment<Keys, N>& S, int first_key, int first_r
 template <int D>
 __global__ void __launch_bounds__(threads, 2)
     key_gradients(Saved in, bf16* dq, bf16* dk, bf16* dv, Shape shape) {
-  constexpr int keys = KeyTiles<D>::keys, step = KeyTiles<D>::step;
+  constexpr int keys = KeyTiles<D>::rows, step = KeyTiles<D>::step;
   extern __shared__ uint4 memory[];
   auto& tiles = *reinterpret_cast<KeyTiles<D>*>(memory);
-  const auto [head, rank] = find_work(shape.heads);
-  const size_t start = size_t(head) * shape.seq * D;
-  const int first_key = rank * keys;  // the first keys are seen by most rows
+  auto& [K, V, Q, dO, all_stats] = tiles;
+  if (block_head() >= shape.heads) return;
+  const size_t head = size_t(block_head()) * shape.seq;
+  const int first_key = blockIdx.y * keys;  // the first keys are seen by the most rows
   const int warp_key = first_key + warp() * (keys / warps);
   const int first_row = shape.causal ? first_key : 0;
-  const auto start_loading = [&](int stage, int row) {
-    const int i = threadIdx.x;
-    if (i < step) {
-      cp_async(&tiles.stats[stage][i], stats_of<D>(dq + start, row + i), row + i < shape.seq);
-    }
-    tiles.Q[stage].start_loading(in.q + start, row, shape.seq);
-    tiles.dO[stage].start_loading(in.d_o + start, row, shape.seq);
-  };
 
-  tiles.K.start_loading(in.k + start, first_key, shape.seq);
-  tiles.V.start_loading(in.v + start, first_key, shape.seq);
-  start_loading(0, first_row);
+  K.start_loading(in.k + head * D, first_key, shape.seq);
+  V.start_loading(in.v + head * D, first_key, shape.seq);
+  tiles.start_loading(0, in, dq, head, first_row, shape.seq);
   Fragment<keys / warps, D> dK, dV;
   for (int row = first_row, stage = 0; row < shape.seq; row += step, stage ^= 1) {
     cp_async_wait_all();
     __syncthreads();  // this stage has arrived, and every warp is done with the other
-    if (row + step < shape.seq) start_loading(stage ^ 1, row + step);
+    if (row + step < shape.seq) tiles.start_loading(stage ^ 1, in, dq, head, row + step, shape.seq);
 
-    auto P = multiply_transposed(tiles.K, tiles.Q[stage]);  // Sᵀ = K Qᵀ
+    auto P = multiply_transposed(K, Q[stage]);  // Sᵀ = K Qᵀ
     mask_transposed(P, warp_key, row, shape);
-    auto dS = multiply_transposed(tiles.V, tiles.dO[stage]);  // dPᵀ = V dOᵀ
+    auto dS = multiply_transposed(V, dO[stage]);  // dPᵀ = V dOᵀ
     UNROLL for (int c = 0; c < P.columns; ++c) {
-      const RowStats stats = tiles.stats[stage][column_of(c)];
+      const RowStats stats = all_stats[stage][column_of(c)];
       UNROLL for (int r = 0; r < P.rows; ++r) stats.differentiate(P[r][c], dS[r][c], shape.scale);
     }
-    multiply_add(dV, P, tiles.dO[stage]);  // dV += Pᵀ dO
-    multiply_add(dK, dS, tiles.Q[stage]);  // dK += dSᵀ Q
+    multiply_add(dV, P, dO[stage]);  // dV += Pᵀ dO
+    multiply_add(dK, dS, Q[stage]);  // dK += dSᵀ Q
   }
   UNROLL for (int r = 0; r < dK.rows; ++r) {
-    store(dk + start, dK, r, shape.scale, warp_key + row_of(r), shape.seq);
-    store(dv + start, dV, r, 1, warp_key + row_of(r), shape.seq);
+    const int key = warp_key + row_of(r);
+    if (key >= shape.seq) continue;
+    store(dk + (head + key) * D, dK[r], shape.scale);
+    store(dv + (head + key) * D, dV[r], 1);
   }
 }
 
 // ---- The launch
 
-// A stream runs its kernels in order. dQ comes last, since it overwrites the statistics.
+// A stream runs its kernels in order. dQ comes last, since it overwrites the rows' statistics.
 template <int D>
 void launch_backward(Saved in, bf16* dq, bf16* dk, bf16* dv, Shape shape, cudaStream_t stream) {
   const size_t rows = size_t(shape.heads) * shape.seq;
   find_stats<D><<<(rows - 1) / (threads / 4) + 1, threads, 0, stream>>>(in, dq, rows);
-  launch<KeyTiles<D>>(key_gradients<D>, KeyTiles<D>::keys, shape, stream, in, dq, dk, dv);
-  launch<QueryTiles<D>>(query_gradients<D>, QueryTiles<D>::rows, shape, stream, in, dq);
+  launch<KeyTiles<D>>(key_gradients<D>, shape, stream, in, dq, dk, dv);
+  launch<QueryTiles<D>>(query_gradients<D>, shape, stream, in, dq);
 }
 
 void backward(const bf16* q, const bf16* k, const bf16* v, const bf16* o, const float* lse,

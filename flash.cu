@@ -1,5 +1,4 @@
-// simple.cu's forward pass, on the tensor cores. This file stands alone, and needs an A100 or
-// later:
+// simple.cu's forward pass on the tensor cores, for an A100 or later. This file stands alone:
 //
 //     nvcc -arch=sm_80 -c flash.cu        or        make judge KERNEL=flash.cu
 //
@@ -17,16 +16,12 @@
 #include <cstdint>
 #include <stdexcept>
 
-// Compile with -DIDEAS=0, 1 or 2 to see what each idea is worth, as `./flash --ladder` does.
 #ifndef IDEAS
-#define IDEAS 3
+#define IDEAS 2  // with 0 or 1, `./flash --ladder` shows what each of these is worth
 #endif
-constexpr bool swizzle = IDEAS >= 1;
-constexpr bool overlap_copies = IDEAS >= 2;
-constexpr int warp_rows = IDEAS >= 3 ? 32 : 16;
+constexpr bool swizzle = IDEAS >= 1, overlap_copies = IDEAS >= 2;
 
-constexpr int warps = 4, threads = 32 * warps;
-constexpr int Br = warps * warp_rows, Bc = 64;
+constexpr int warps = 4, threads = 32 * warps, Bc = 64;
 constexpr float log2_e = 1.44269504F;  // the GPU has 2^x but not e^x, so we work in base 2
 using bf16 = __nv_bfloat16;
 #define UNROLL _Pragma("unroll")  // registers cannot be indexed at run time
@@ -48,9 +43,9 @@ struct Shape {
 //       ⋮        (lane numbers)       ├─────┼─────┤    └─────┴─────┘    ├───────────────────┤
 //     row 7  │ 28 │ 29 │ 30 │ 31 │    │ a1  │ a3  │                     │ lower[0] lower[1] │
 //                                     └─────┴─────┘                     └───────────────────┘
-using Pieces = uint32_t[4];  // a 16 × 16 square; a register holds two bf16
+using Square = uint32_t[4];  // the four pieces of a 16 × 16 square; a register holds two bf16
 
-__device__ void mma(float* upper, float* lower, const Pieces& a, uint32_t b0, uint32_t b1) {
+__device__ void mma(float* upper, float* lower, const Square& a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
@@ -61,12 +56,12 @@ __device__ void mma(float* upper, float* lower, const Pieces& a, uint32_t b0, ui
 __device__ uint32_t offset(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 // Fetches four pieces from shared memory. Lane 8n + r gives the address of row r of piece n.
-__device__ void ldmatrix(Pieces& x, const void* row) {
+__device__ void ldmatrix(Square& x, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                : "r"(offset(row)));
 }
-__device__ void ldmatrix_trans(Pieces& x, const void* row) {  // transposes each piece on the way
+__device__ void ldmatrix_trans(Square& x, const void* row) {  // transposes each piece on the way
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                : "r"(offset(row)));
@@ -85,9 +80,8 @@ __device__ float ex2(float x) {
   return x;
 }
 __device__ uint32_t pack(float left, float right) {  // rounds two neighbours to bf16
-  uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(right), "f"(left));
-  return pair;
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(left, right);
+  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 // ---- Tiles in shared memory, and fragments in registers
@@ -109,7 +103,7 @@ struct Tile {
   __device__ uint4* at(unsigned row, unsigned chunk) {
     return &chunks[row][swizzle ? chunk ^ (row % 8) : chunk];
   }
-  // This lane's address for an ldmatrix of the 16 × 16 square at (row, column), in either order.
+  // This lane's address for an ldmatrix of the square at (row, column), in either order.
   __device__ uint4* down_first(int row, int column) {  // pieces 0 2 above 1 3
     return at(row + lane() % 16, column / 8 + lane() / 16);
   }
@@ -118,35 +112,34 @@ struct Tile {
   }
   // Neighbouring threads copy neighbouring chunks, so the loads coalesce. Rows past the end are 0.
   __device__ void start_loading(const bf16* head, int first_row, int seq) {
-    const unsigned top = threadIdx.x / (D / 8), chunk = threadIdx.x % (D / 8);
-    const bf16* from = head + size_t(first_row + top) * D + 8 * chunk;
+    const unsigned row = threadIdx.x / (D / 8), chunk = threadIdx.x % (D / 8);
+    const bf16* from = head + size_t(first_row + row) * D + 8 * chunk;
     UNROLL for (int down = 0; down < Rows; down += threads / (D / 8)) {
-      cp_async(at(top + down, chunk), from + down * D, int(top) + down < seq - first_row);
+      cp_async(at(row + down, chunk), from + down * D, int(row) + down < seq - first_row);
     }
     if (!overlap_copies) cp_async_wait_all();
   }
 };
 
-// A warp's matrix of floats. By the drawing above, a lane has one row in 8, and two columns in 8.
+// A warp's matrix of floats. By the first drawing, a lane has one row in 8, and two columns in 8.
 // It keeps them as a small matrix of its own, in which x[r][c] is at (row_of(r), column_of(c)).
 template <int Rows, int Columns>
 struct Fragment {
   static constexpr int rows = Rows / 8, columns = Columns / 4;
   float x[rows][columns] = {};
-
-  __device__ float* operator[](int r) { return x[r]; }
+  __device__ auto& operator[](int r) { return x[r]; }
 };
 __device__ int row_of(int r) { return 8 * r + lane() / 4; }
 __device__ int column_of(int c) { return 8 * (c / 2) + 2 * (lane() % 4) + c % 2; }
 
 // A row lives in a quad of four neighbouring lanes, so two shuffles combine it.
 __device__ float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(0xffffffff, x, 1));
-  return fmaxf(x, __shfl_xor_sync(0xffffffff, x, 2));
+  for (int bit = 1; bit < 4; bit *= 2) x = fmaxf(x, __shfl_xor_sync(0xffffffff, x, bit));
+  return x;
 }
 __device__ float quad_sum(float x) {
-  x += __shfl_xor_sync(0xffffffff, x, 1);
-  return x + __shfl_xor_sync(0xffffffff, x, 2);
+  for (int bit = 1; bit < 4; bit *= 2) x += __shfl_xor_sync(0xffffffff, x, bit);
+  return x;
 }
 
 // This warp's rows of A Bᵀ, as in S = Q Kᵀ. Each square of B that is fetched serves all of them.
@@ -154,14 +147,14 @@ template <int Rows, int N, int D>
 __device__ auto multiply_transposed(Tile<Rows, D>& A, Tile<N, D>& B) {
   Fragment<Rows / warps, N> C;
   UNROLL for (int k = 0; k < D; k += 16) {
-    Pieces a[C.rows / 2], b;
-    UNROLL for (int r = 0; r < C.rows; r += 2) {
+    Square a[C.rows / 2], b;
+    UNROLL for (int r = 0; r < C.rows; r += 2) {  // a lane's two rows stand for the warp's 16
       ldmatrix(a[r / 2], A.down_first(warp() * (Rows / warps) + 8 * r, k));
     }
-    UNROLL for (int c = 0; c < C.columns; c += 4) {  // 16 columns of C
+    UNROLL for (int c = 0; c < C.columns; c += 4) {  // and its four columns for 16
       ldmatrix(b, B.across_first(4 * c, k));
       UNROLL for (int r = 0; r < C.rows; r += 2) {
-        mma(&C[r][c], &C[r + 1][c], a[r / 2], b[0], b[1]);          // the square's upper half
+        mma(&C[r][c], &C[r + 1][c], a[r / 2], b[0], b[1]);          // the upper half of b
         mma(&C[r][c + 2], &C[r + 1][c + 2], a[r / 2], b[2], b[3]);  // and its lower half
       }
     }
@@ -174,25 +167,23 @@ template <int Rows, int N, int D>
 __device__ void multiply_add(Fragment<Rows, D>& C, Fragment<Rows, N>& A, Tile<N, D>& B) {
   UNROLL for (int k = 0; k < A.columns; k += 4) {  // 16 columns of A, and 16 rows of B
     UNROLL for (int c = 0; c < C.columns; c += 4) {
-      Pieces b;
+      Square b;
       ldmatrix_trans(b, B.down_first(4 * k, 4 * c));
       UNROLL for (int r = 0; r < C.rows; r += 2) {
-        const Pieces a = {pack(A[r][k], A[r][k + 1]), pack(A[r + 1][k], A[r + 1][k + 1]),
+        const Square a = {pack(A[r][k], A[r][k + 1]), pack(A[r + 1][k], A[r + 1][k + 1]),
                           pack(A[r][k + 2], A[r][k + 3]), pack(A[r + 1][k + 2], A[r + 1][k + 3])};
-        mma(&C[r][c], &C[r + 1][c], a, b[0], b[1]);          // the square's left half
+        mma(&C[r][c], &C[r + 1][c], a, b[0], b[1]);          // the left half of b
         mma(&C[r][c + 2], &C[r + 1][c + 2], a, b[2], b[3]);  // and its right half
       }
     }
   }
 }
 
-// Rounds this lane's r-th row of factor × X, and stores it unless it is past the end.
-template <int Rows, int D>
-__device__ void store(bf16* head, Fragment<Rows, D>& X, int r, float factor, int row, int seq) {
-  if (row >= seq) return;
-  UNROLL for (int c = 0; c < X.columns; c += 2) {
-    auto* pair = reinterpret_cast<uint32_t*>(head + size_t(row) * D + column_of(c));
-    *pair = pack(factor * X[r][c], factor * X[r][c + 1]);
+// Stores factor × this lane's share of one row of a fragment.
+template <int N>
+__device__ void store(bf16* row, const float (&x)[N], float factor) {
+  UNROLL for (int c = 0; c < N; c += 2) {
+    *reinterpret_cast<uint32_t*>(row + column_of(c)) = pack(factor * x[c], factor * x[c + 1]);
   }
 }
 
@@ -219,8 +210,7 @@ struct Softmax {
   __device__ void absorb(float (&S)[N], float (&O)[D], float scale) {
     float top = -INFINITY;
     UNROLL for (const float s : S) top = fmaxf(top, s);
-    const float new_m = fmaxf(m, scale * quad_max(top));
-    const float rescale = ex2(m - new_m);
+    const float new_m = fmaxf(m, scale * quad_max(top)), rescale = ex2(m - new_m);
     m = new_m;
     l *= rescale;
     UNROLL for (float& element : O) element *= rescale;
@@ -231,61 +221,55 @@ struct Softmax {
   }
 };
 
-// Blocks start roughly in order. Eight heads go together, few enough for their K and V to stay in
-// L2, and their tiles go in order of `rank`, which lets a kernel start its longest blocks first.
-struct Work {
-  int head, rank;
-};
-__device__ Work find_work(int heads) {
-  const int tiles = gridDim.x / heads, first_head = blockIdx.x / tiles / 8 * 8;
-  const int together = min(8, heads - first_head), n = blockIdx.x - first_head * tiles;
-  return {first_head + n % together, n / together};
-}
-__host__ __device__ int count_tiles(int seq, int size) { return (seq - 1) / size + 1; }
-
 template <int D>
 struct ForwardTiles {
-  Tile<Br, D> Q;
+  static constexpr int rows = D == 64 ? 64 : 128;  // Br: 16 or 32 rows for each warp
+  Tile<rows, D> Q;
   Tile<Bc, D> K, V;
 };
 
+// Blocks start in order of x, then y, then z. So eight heads go together, which is few enough for
+// their K and V to stay in L2, and y chooses a tile in such a way that the longest start first.
+__device__ int block_head() { return 8 * blockIdx.z + blockIdx.x; }
+
 template <int D>
-__global__ void __launch_bounds__(threads, D == 64 ? 3 : 2)
+__global__ void __launch_bounds__(threads, 2)
     attend(const bf16* q, const bf16* k, const bf16* v, bf16* o, float* lse, Shape shape) {
+  constexpr int Br = ForwardTiles<D>::rows;
   extern __shared__ uint4 memory[];
   auto& [Q, K, V] = *reinterpret_cast<ForwardTiles<D>*>(memory);
-  const auto [head, rank] = find_work(shape.heads);
-  const size_t start = size_t(head) * shape.seq * D;
-  const int first_row =
-      (count_tiles(shape.seq, Br) - 1 - rank) * Br;  // the last rows see most keys
-  const int warp_row = first_row + warp() * warp_rows;
+  if (block_head() >= shape.heads) return;
+  const size_t head = size_t(block_head()) * shape.seq;     // the number of rows before ours
+  const int first_row = (gridDim.y - 1 - blockIdx.y) * Br;  // the last rows see the most keys
+  const int warp_row = first_row + warp() * (Br / warps);
   const int key_end = shape.causal ? min(first_row + Br, shape.seq) : shape.seq;
 
-  Fragment<warp_rows, D> O;
+  Fragment<Br / warps, D> O;
   Softmax softmax[O.rows];
-  Q.start_loading(q + start, first_row, shape.seq);
-  K.start_loading(k + start, 0, shape.seq);
+  Q.start_loading(q + head * D, first_row, shape.seq);
+  K.start_loading(k + head * D, 0, shape.seq);
   for (int key = 0; key < key_end; key += Bc) {
     cp_async_wait_all();
     __syncthreads();  // K has arrived, and every warp is done with the last V
-    V.start_loading(v + start, key, shape.seq);
+    V.start_loading(v + head * D, key, shape.seq);
     auto S = multiply_transposed(Q, K);  // S = Q Kᵀ
     mask(S, warp_row, key, shape);
     UNROLL for (int r = 0; r < S.rows; ++r) {  // m and l move on, O shrinks to match, S becomes P
-      softmax[r].absorb(S.x[r], O.x[r], shape.scale * log2_e);
+      softmax[r].absorb(S[r], O[r], shape.scale * log2_e);
     }
 
     cp_async_wait_all();
     __syncthreads();  // V has arrived, and every warp is done with K
-    if (key + Bc < key_end) K.start_loading(k + start, key + Bc, shape.seq);
+    if (key + Bc < key_end) K.start_loading(k + head * D, key + Bc, shape.seq);
     multiply_add(O, S, V);  // O += P V
   }
 
   UNROLL for (int r = 0; r < O.rows; ++r) {
     const int row = warp_row + row_of(r);
     const float l = quad_sum(softmax[r].l);
-    store(o + start, O, r, 1 / l, row, shape.seq);
-    if (row < shape.seq && lane() % 4 == 0) lse[start / D + row] = softmax[r].m / log2_e + logf(l);
+    if (row >= shape.seq) continue;
+    store(o + (head + row) * D, O[r], 1 / l);
+    if (lane() % 4 == 0) lse[head + row] = softmax[r].m / log2_e + logf(l);
   }
 }
 
@@ -293,29 +277,22 @@ __global__ void __launch_bounds__(threads, D == 64 ? 3 : 2)
 
 // One block for each tile of each head. More than 48 KB of shared memory has to be asked for.
 template <class Tiles, class Kernel, class... Arguments>
-void launch(Kernel kernel, int tile_size, Shape shape, cudaStream_t stream,
-            Arguments... arguments) {
+void launch(Kernel kernel, Shape shape, cudaStream_t stream, Arguments... arguments) {
+  const dim3 blocks(min(shape.heads, 8), (shape.seq - 1) / Tiles::rows + 1, (shape.heads + 7) / 8);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Tiles));
-  const int blocks = shape.heads * count_tiles(shape.seq, tile_size);
   kernel<<<blocks, threads, sizeof(Tiles), stream>>>(arguments..., shape);
-}
-
-template <int D>
-void launch_forward(const bf16* q, const bf16* k, const bf16* v, bf16* o, float* lse, Shape shape,
-                    cudaStream_t stream) {
-  launch<ForwardTiles<D>>(attend<D>, Br, shape, stream, q, k, v, o, lse);
+  if (const auto error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));
 }
 
 Shape checked_shape(int heads, int seq, int dim, float scale, bool causal) {
-  if ((dim == 64 || dim == 128) && heads > 0 && seq > 0 && scale > 0) {
-    return {heads, seq, scale, causal};
-  }
-  throw std::invalid_argument("dim must be 64 or 128, and heads, seq and scale must be positive");
+  const bool valid = (dim == 64 || dim == 128) && heads > 0 && seq > 0 && scale > 0;
+  if (!valid) throw std::invalid_argument("dim must be 64 or 128; heads, seq and scale above 0");
+  return {heads, seq, scale, causal};
 }
 
 void forward(const bf16* q, const bf16* k, const bf16* v, bf16* o, float* lse, int heads, int seq,
              int dim, float scale, bool causal, cudaStream_t stream = nullptr) {
   const Shape shape = checked_shape(heads, seq, dim, scale, causal);
-  if (dim == 64) launch_forward<64>(q, k, v, o, lse, shape, stream);
-  if (dim == 128) launch_forward<128>(q, k, v, o, lse, shape, stream);
+  if (dim == 64) launch<ForwardTiles<64>>(attend<64>, shape, stream, q, k, v, o, lse);
+  if (dim == 128) launch<ForwardTiles<128>>(attend<128>, shape, stream, q, k, v, o, lse);
 }

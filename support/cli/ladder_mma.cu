@@ -23,12 +23,6 @@ namespace swizzled {
 #undef IDEAS
 }  // namespace swizzled
 
-namespace overlapped {
-#define IDEAS 2
-#include "flash.cu"
-#undef IDEAS
-}  // namespace overlapped
-
 namespace whole {
 #include "backward.cu"  // which includes flash.cu, with every idea
 }  // namespace whole
@@ -39,7 +33,6 @@ namespace whole {
 std::vector<flash::cli::Step> flash::cli::STEPS_TARGET::mma_steps() {
   return {{"flash.cu", "tensor cores", call_forward<tensor_cores::forward>},
           {"flash.cu", "a swizzle", call_forward<swizzled::forward>},
-          {"flash.cu", "copies overlap the arithmetic", call_forward<overlapped::forward>},
-          {"flash.cu", "32 rows a warp", call_forward<whole::forward>},
+          {"flash.cu", "copies overlap the arithmetic", call_forward<whole::forward>},
           {"backward.cu", "the backward on tensor cores", nullptr, call_backward<whole::backward>}};
 }
