@@ -20,7 +20,8 @@ const std::map<int, std::string> judged = {
     {13, "--dim 32 --passes both --backward-budget 700000 --causal-budget 80"},
     {14,
      "--dim 64 --passes forward --forward-budget 350000 --causal-budget 75 --conflict-budget 0 "
-     "--barrier-budget 24 --needs-mma --needs-prefetch"}};
+     "--barrier-budget 24 --needs-mma --needs-prefetch"},
+    {16, "--dim 16 --passes both --softcap 2"}};
 
 // The others have a `main`, which calls their grader.
 Report run_grader(const std::string& source, const Workspace& work) {

@@ -1,28 +1,26 @@
-  UNROLL for (int r = 0; r < S.lane_rows; ++r) {
-    UNROLL for (int c = 0; c < S.lane_columns; ++c) {
+  UNROLL for (int r = 0; r < S.rows; ++r) {
+    UNROLL for (int c = 0; c < S.columns; ++c) {
       const int row = first_row + row_of(r), key = first_key + column_of(c);
-      if (key >= seq || (causal && key > row)) S(r, c) = -INFINITY;
+      if (key >= shape.seq || (shape.causal && key > row)) S[r][c] = -INFINITY;
     }
   }
 // NEXT BLANK
-  const int key_end = causal ? min(block_row + Br, seq) : seq;
-  load_async(Q, q, first_row, this_warp());
-  load_async(shared.K[0], k, 0, whole_block());
-  load_async(shared.V[0], v, 0, whole_block());
+  const int key_end = shape.causal ? min(block_row + Br, shape.seq) : shape.seq;
+  Q.start_loading(q, block_row, shape.seq);
+  K[0].start_loading(k, 0, shape.seq);
+  V[0].start_loading(v, 0, shape.seq);
   for (int first_key = 0, buffer = 0; first_key < key_end; first_key += Bc, buffer ^= 1) {
-    wait_for_all_copies();
+    cp_async_wait_all();
     __syncthreads();  // this K and V have arrived, and every warp is done with the other buffers
     const int next_key = first_key + Bc;
     if (next_key < key_end) {
-      load_async(shared.K[buffer ^ 1], k, next_key, whole_block());
-      load_async(shared.V[buffer ^ 1], v, next_key, whole_block());
+      K[buffer ^ 1].start_loading(k, next_key, shape.seq);
+      V[buffer ^ 1].start_loading(v, next_key, shape.seq);
     }
-    Fragment<warp_rows, Bc> S = multiply_transposed(Q, shared.K[buffer]);
-    if (next_key >= key_end) hide(S, first_row, first_key, seq, causal);  // Br = Bc: the last tile
-    softmax.absorb(S, O);
-    multiply_add(O, S, shared.V[buffer]);
+    auto S = multiply_transposed(Q, K[buffer]);
+    if (next_key >= key_end) hide(S, warp_row, first_key, shape);  // Br = Bc: only the last tile
+    UNROLL for (int r = 0; r < S.rows; ++r) {
+      softmax[r].absorb(S[r], O[r], shape.scale * log2_e);
+    }
+    multiply_add(O, S, V[buffer]);
   }
-// NEXT BLANK
-  softmax.normalize(O);
-  store_lse(softmax, lse + first_row, seq - first_row);
-  store(o, first_row, O, Q);
