@@ -57,7 +57,9 @@ accepts = $(shell printf '$(1)\nint main() {}' | $(CXX) $(2) -x c++ - -o /dev/nu
             && echo yes)
 OPENMP := $(if $(call accepts,,-fopenmp),-fopenmp)
 sanitizers := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
-language := -std=c++20 -I.
+# With -I, a user's file at the root called `random` or `math.h` would replace the standard header.
+language := -std=c++20 -iquote .
+nvcc_language := -std=c++20 -Xcompiler -iquote. --expt-relaxed-constexpr
 flags := $(language) -MMD -MP -fPIC -pthread -Wall -Wextra -Wno-missing-field-initializers \
          $(or $(OPENMP),-fopenmp-simd -Wno-unknown-pragmas) $(sanitizers) $(if $(WERROR),-Werror)
 libraries := -pthread $(OPENMP) $(sanitizers)
@@ -104,8 +106,8 @@ libraries += -L$(cuda)/lib64 -L$(cuda)/lib -lcudart_static -ldl -lrt
 # "hopper" builds that back end, as "90a" does, and leaves the other kernels to the rest.
 # The -O is for the host code, which only launches kernels. Device code is always optimised.
 gencode = -gencode=arch=compute_$(1:-ptx=),code=$(if $(filter %-ptx,$(1)),compute,sm)_$(1:-ptx=)
-nvcc_flags := $(language) -MMD -MP -O1 --expt-relaxed-constexpr -Xcompiler -fPIC -Xptxas -v \
-              --threads 2 $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
+nvcc_flags := $(nvcc_language) -MMD -MP -O1 -Xcompiler -fPIC -Xptxas -v --threads 2 \
+              $(if $(WERROR),-Werror all-warnings) $(NVCCFLAGS)
 $(BUILD)/%.cu.o: targets = $(filter-out hopper,$(ARCH))
 $(BUILD)/support/hopper/%.cu.o: targets = 90a
 endif
@@ -211,14 +213,18 @@ dist:
 
 # ---- Formatting and lint
 
-FILES = $(shell find * -name build -prune -o -type f | grep -E '\.(cpp|h|cu|cuh)$$')
+# Any other file at the root is the user's.
+FILES = reference.cpp cpu.cpp simple.cu softmax.cu flash.cu backward.cu hopper.cu flash.h main.cpp \
+  tests.cpp $(shell find support tests exercises examples python | grep -E '\.(cpp|h|cu|cuh)$$')
 format:
 	clang-format -i $(FILES)
 format-check:
 	clang-format --dry-run --Werror $(FILES)
 
 # Headers are checked with the files that include them. Kernels are read as nvcc reads them.
-lint: $(addprefix lint/,support/cli/all.cpp $(filter-out support/cli/%,$(filter %.cpp %.cu,$(FILES))))
+linted = $(patsubst support/cli/%.cpp,support/cli/all.cpp,$(filter %.cpp %.cu,$(FILES)))
+lint: $(linted:%=lint/%)
+lint/examples/%: language += -I.
 tidy = clang-tidy --quiet $< -- $(language) $(cuda_flags) -isystem $(BUILD)/include
 as_cuda = -x cuda --cuda-path=$(cuda) --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
           -isystem $(cuda)/include/cccl -Wno-unknown-cuda-version -Xclang -target-sdk-version=12.0
@@ -236,4 +242,4 @@ alone/%.h: %.h | $(BUILD)/include
 	$(CXX) $(language) $(cuda_flags) -isystem $(BUILD)/include -fsyntax-only -include $< -x c++ /dev/null
 alone/%.cuh: %.cuh
 	$(call say,nvcc,$<)
-	$(NVCC) $(language) --expt-relaxed-constexpr -arch=sm_90a -w -ptx -include $< -x cu /dev/null -o /dev/null
+	$(NVCC) $(nvcc_language) -arch=sm_90a -w -ptx -include $< -x cu /dev/null -o /dev/null

@@ -7,12 +7,12 @@ import os
 import re
 import shutil
 import subprocess
+from itertools import groupby
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = "main.cpp", "support/gpu/forward.cu", "support/hopper/forward.cu"
 CORES = len(os.sched_getaffinity(0))
 KNOWN_CARDS = {
     "11.8": "50 61 70 75 80 86 89 90",
@@ -21,10 +21,11 @@ KNOWN_CARDS = {
     "13.0": "75 80 86 87 88 89 90 100 110 103 120 121",
 }
 
-# What a compiler writes is its own arguments, and the flags of the make that ran it.
+# A compiler writes a script that does nothing, and holds its own arguments and those of make.
 COMPILER = """
 for word; do [ "$last" = -o ] && output=$word; last=$word; done
-[ -z "$output" ] || echo "$* MAKEFLAGS=$MAKEFLAGS" > "$output"
+[ "${output:-/dev/null}" = /dev/null ] && exit
+echo "# $* MAKEFLAGS=$MAKEFLAGS" > "$output" && chmod +x "$output"
 """
 NVCC = """
 case $1 in
@@ -38,10 +39,12 @@ NVIDIA_SMI = """[ -n "$CARDS" ] && printf '%s\\n' $CARDS || echo 'No devices wer
 
 @pytest.fixture
 def make(tmp_path):
-    shutil.copy(ROOT / "Makefile", tmp_path)
-    for name in (*SOURCES, "flash.h"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
+    def copy(source, target):
+        is_kept = source.endswith(("Makefile", ".mk", ".sh"))
+        return shutil.copy(source, target) if is_kept else Path(target).touch()
+
+    ignored = shutil.ignore_patterns(".*", "build", "flash")
+    shutil.copytree(ROOT, tmp_path, ignore=ignored, copy_function=copy, dirs_exist_ok=True)
     (tmp_path / "bin").mkdir()
     for name, body in {"g++": COMPILER, "nvcc": NVCC + COMPILER, "nvidia-smi": NVIDIA_SMI}.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}")
@@ -75,29 +78,41 @@ def make(tmp_path):
 )
 def test_jobs(make, tmp_path, arguments, environment, jobs):
     (tmp_path / "parent.mk").write_text("child:\n\t$(MAKE) -f Makefile\n")
-    assert make(arguments, **environment).stderr == ""
+    assert make(f"{arguments} library= cli=", **environment).stderr == ""
     assert re.findall(r" -j(\d+)", (tmp_path / "flash").read_text()) == [str(jobs)]
 
 
 def test_one_line_for_each_file_and_the_slowest_first(make):
-    lines = [" ".join(line.split()) for line in make("-j1").stdout.splitlines()]
-    expected = "nvcc support/hopper/forward.cu, nvcc support/gpu/forward.cu, emulated support/gpu/forward.cu, c++ main.cpp"
-    assert ", ".join(lines) == f"{expected}, link build/flash"
+    lines = [line.split() for line in make("-j1").stdout.splitlines()]
+    assert len(lines) == len({(tool, file) for tool, file in lines})
+    assert [tool for tool, _ in groupby(tool for tool, _ in lines)][:2] == ["nvcc", "c++"]
+    assert (Path(lines[0][1]).parent.name, lines[-1]) == ("hopper", ["link", "build/flash"])
     assert make().stdout == ""
     assert make("-s clean all").stdout == ""
     assert "-c main.cpp -o build/main.cpp.o" in make("V=1 clean all").stdout
 
 
 def test_clean_keeps_its_place_among_the_goals(make, tmp_path):
-    make()
+    everything = sorted(make().stdout.splitlines())
     (tmp_path / "build/stale").touch()
-    assert len(make("clean all").stdout.splitlines()) == 5
+    assert sorted(make("clean all").stdout.splitlines()) == everything
     assert (tmp_path / "flash").exists()
     assert not (tmp_path / "build/stale").exists()
     (tmp_path / "main.cpp").touch()
     make("all clean")
     assert not (tmp_path / "flash").exists()
     assert not (tmp_path / "build").exists()
+
+
+def test_the_users_files_at_the_root_are_ignored(make, tmp_path):
+    for name in "my.cu", "my.cpp", "my.h", "my.cuh", "test.cpp", "all.cpp":
+        (tmp_path / name).touch()
+    commands = make("-n V=1 all test format lint check-headers install python").stdout
+    assert " simple.cu " in commands
+    assert not re.findall(r"my\.[ch]|[^/_](?:test|all)\.cpp", commands)
+    assert [
+        line for line in commands.splitlines() if " -I. " in line and "examples/" not in line
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -118,15 +133,18 @@ def test_clean_keeps_its_place_among_the_goals(make, tmp_path):
     ],
 )
 def test_cards_and_toolkits(make, tmp_path, nvcc, cards, codes, hopper, notice):
-    said = make(nvcc=nvcc, cards=cards).stderr.splitlines()
+    said = make("cli= emulator=", nvcc=nvcc, cards=cards).stderr.splitlines()
     assert [notice in line for line in said] == ([True] if notice else [])
-    assert re.findall(r",code=(\w+)", (tmp_path / "build/support/gpu/forward.cu.o").read_text()) == codes.split()
+    assert (
+        re.findall(r",code=(\w+)", (tmp_path / "build/support/gpu/forward.cu.o").read_text())
+        == codes.split()
+    )
     assert ("support/hopper/forward.cu.o" in (tmp_path / "flash").read_text()) == hopper
     assert ("-DFLASH_HOPPER" in (tmp_path / "build/main.cpp.o").read_text()) == hopper
 
 
 def test_a_chosen_architecture_needs_no_notice(make, tmp_path):
-    assert make("ARCH=86", cards="7.0").stderr == ""
+    assert make("ARCH=86 cli=", cards="7.0").stderr == ""
     assert "code=sm_86" in (tmp_path / "build/support/gpu/forward.cu.o").read_text()
 
 

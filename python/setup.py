@@ -13,7 +13,8 @@ from setuptools.command.sdist import sdist
 HERE = Path(__file__).resolve().parent
 BUNDLE = "library"  # where a source distribution keeps the C++, which a checkout has one level up
 ROOT = HERE / BUNDLE if (HERE / BUNDLE).is_dir() else HERE.parent
-SOURCES = "Makefile", "*.h", "*.cpp", "*.cu", "support/**/*", "python/*.cpp", "python/*.mk"
+SOURCES = ["Makefile", "flash.h", "reference.cpp", "cpu.cpp", "simple.cu", "softmax.cu"]
+SOURCES += ["support/**/*", "python/*.cpp", "python/*.h", "python/*.mk"]
 LIBRARY = "build/libflash_ref.so"
 
 

@@ -17,7 +17,7 @@ $(BUILD)/judge: $(call judge_objects,main) $(harness)
 # The commands with which the harness builds a worker.
 export JUDGE_EMULATOR_COMPILE = $(emulate) "$$source" "$$object" $(watched_flags)
 export JUDGE_EMULATOR_LINK = $(call link_worker,$(judge_emulator))
-export JUDGE_GPU_COMPILE = $(if $(judge_gpu),$(NVCC) $(language) -O3 --expt-relaxed-constexpr \
+export JUDGE_GPU_COMPILE = $(if $(judge_gpu),$(NVCC) $(nvcc_language) -O3 \
   $(foreach target,$(installed_targets),$(call gencode,$(target))) -c "$$source" -o "$$object")
 export JUDGE_GPU_LINK = $(call link_worker,$(judge_gpu)) -L$(cuda)/lib64/stubs -L$(cuda)/lib/stubs \
   -Wl,--as-needed -lcuda
