@@ -6,7 +6,7 @@
 
 exercise_file := $(firstword $(if $(N),$(wildcard exercises/0$(N)_*.c* exercises/$(N)_*.c*)))
 grader := $(call objects,$(filter-out %/main.cpp,$(wildcard exercises/grader/*.cpp)))
-prelude := $(BUILD)/exercises/prelude.h
+prelude := $(BUILD)/exercises/grader/prelude.h
 has_grader := $(filter exercises/0% exercises/10% exercises/11%,$(exercise_file))
 exercise_parts := $(if $(has_grader),$(grader) $(prelude).gch $(worker_parts),$(judge_parts))
 
@@ -16,11 +16,7 @@ $(BUILD)/exercise: $(call objects,exercises/grader/main.cpp) $(harness)
 
 # An empty blank leaves names unused, and that needs no warning.
 exercise_flags := $(filter-out -MMD -MP,$(flags)) -g1 -Wno-unused -Wno-unused-parameter
-$(prelude).gch: exercises/grader/prelude.h $(BUILD)/cxx.settings
-	@mkdir -p $(@D)
-	cp $< $(prelude)
-	$(CXX) $(exercise_flags) -x c++-header $(prelude) -o $@
-
+$(prelude).gch: header_flags = $(exercise_flags)
 export JUDGE_ANSWER_COMPILE = $(CXX) $(exercise_flags) -include $(prelude) -c "$$source" -o "$$object"
 export JUDGE_ANSWER_LINK = $(call link_worker,$(grader))
 

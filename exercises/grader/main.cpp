@@ -24,16 +24,16 @@ const std::map<int, std::string> judged = {
     {16, "--dim 16 --passes both --softcap 2"}};
 
 // The others have a `main`, which calls their grader.
-Report run_grader(const std::string& source, const Workspace& work) {
+Report run_grader(const std::string& source) {
   const bool is_kernel = source.ends_with(".cu");
-  const std::string answer = work / "answer";
+  const std::string answer = temporary("answer");
   const std::string compile = setting(is_kernel ? "EMULATOR_COMPILE" : "ANSWER_COMPILE");
   const std::string error = build(source, answer, compile, setting("ANSWER_LINK"));
   if (!error.empty()) refuse(error);
   shell(concat("nm -S -t d ", quoted(answer + ".o"), " | awk '$3 ~ /^[bBdDuV]$/ { n += $2 } ",
-               "END { print n + 0 }' > ", quoted(work / "static")));
-  const Report report =
-      run_worker(answer, Attempt{{.time_limit = 5}, std::stol(read_file(work / "static"))});
+               "END { print n + 0 }' > ", quoted(temporary("static"))));
+  Attempt report = {{.time_limit = 5}, std::stol(read_file(temporary("static")))};
+  run_worker(answer, report, sizeof report);
   if (report.state == Report::unsupported) refuse(report.fault);
   if (report.state != Report::passed) print_failure(report);
   if (!is_kernel && std::string(report.fault).starts_with("It crashed")) {
@@ -54,14 +54,13 @@ struct Exercise {
       shell("ls exercises | grep '^[0-9]'");
       refuse("Say which exercise, as in: make exercise N=3");
     }
-    const Workspace work;
     const bool is_solution = std::erase(options, "--solution") > 0;
     print(source, is_solution ? ", with its solution" : "");
-    if (is_solution &&
-        !shell(concat("exercises/grader/solve.sh ", quoted(source), " > ", quoted(work / name)))) {
+    if (is_solution && !shell(concat("exercises/grader/solve.sh ", quoted(source), " > ",
+                                     quoted(temporary(name))))) {
       refuse("There is no solution to exercise ", number, " in this copy.");
     }
-    if (is_solution) source = work / name;
+    if (is_solution) source = temporary(name);
 
     bool passed = false;
     if (judged.contains(number)) {
@@ -69,7 +68,7 @@ struct Exercise {
       options.insert(options.end(), std::istream_iterator<std::string>(required), {});
       passed = judge.judge(source, options);
     } else {
-      judge.last = run_grader(source, work);
+      judge.last = run_grader(source);
       passed = judge.last.state == Report::passed;
     }
     if (!passed) print("There is a hint at the end of the exercise.");
@@ -90,6 +89,6 @@ struct Exercise {
 int main(int argc, char** argv) {
   exercises::Exercise exercise = {argc > 1 ? argv[1] : "", {argv + std::min(argc, 2), argv + argc}};
   return flash_judge::conclude(
-      std::ranges::count(exercise.options, "--json") > 0, [&] { return exercise.grade(); },
+      exercise.options, [&] { return exercise.grade(); },
       [&](bool passed, const std::string& error) { return exercise.json(passed, error); });
 }

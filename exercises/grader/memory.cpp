@@ -1,7 +1,6 @@
 // Counts the memory that an answer holds, wherever it keeps it: see trials.h.
-#include <cstdlib>
-#include <cstring>
-#include <map>
+#include <malloc.h>
+
 #include <new>
 
 #include "exercises/grader/trials.h"
@@ -10,7 +9,6 @@ namespace exercises {
 namespace {
 
 constexpr long heap_limit = 256 << 20;
-constexpr size_t header_bytes = alignof(std::max_align_t);
 
 struct Usage {
   long heap;        // the whole program's
@@ -21,22 +19,13 @@ struct Usage {
 };
 thread_local constinit Usage usage = {};
 
-void add_to_heap(long bytes) {
-  usage.heap += bytes;
+void* count(void* block, int sign) {
+  usage.heap += sign * long(malloc_usable_size(block));
   usage.peak_heap = std::max(usage.peak_heap, usage.heap);
-  if (usage.heap <= heap_limit) return;
+  if (usage.heap <= heap_limit) return block;
   usage.heap = 0;  // the message needs memory too
   fail(concat("It took more than ", heap_limit >> 20, " MB of memory"),
        "a loop never ends, or a size is wrong.");
-}
-
-// Records the size of a block from C's allocator. A size of 0 forgets the block.
-void* count_block(void* block, size_t bytes) {
-  static auto& sizes = *new std::map<void*, long>;
-  add_to_heap(long(bytes) - sizes[block]);
-  sizes[block] = long(bytes);
-  if (bytes == 0) sizes.erase(block);
-  return block;
 }
 
 }  // namespace
@@ -64,33 +53,21 @@ long peak_memory() {
 
 // prelude.h sends an answer's calls here.
 extern "C" {
-void* counted_malloc(size_t bytes) { return count_block(std::malloc(bytes), bytes); }
-void* counted_calloc(size_t n, size_t size) { return count_block(std::calloc(n, size), n * size); }
+void* counted_malloc(size_t bytes) { return count(malloc(bytes), 1); }
+void* counted_calloc(size_t n, size_t size) { return count(calloc(n, size), 1); }
 void* counted_realloc(void* block, size_t bytes) {
-  return count_block(std::realloc(count_block(block, 0), bytes), bytes);
+  return count(realloc(count(block, -1), bytes), 1);
 }
-void counted_free(void* block) { std::free(count_block(block, 0)); }
+void counted_free(void* block) { free(count(block, -1)); }
 }
 
 }  // namespace exercises
 
-// Each block from `new` carries its size in front of it, so that `delete` can subtract it.
 void* operator new(size_t bytes) {
-  exercises::add_to_heap(long(bytes));
-  auto* block = static_cast<char*>(std::malloc(exercises::header_bytes + bytes));
-  if (!block) throw std::bad_alloc();
-  std::memcpy(block, &bytes, sizeof bytes);
-  return block + exercises::header_bytes;
+  if (void* block = exercises::counted_malloc(bytes)) return block;
+  throw std::bad_alloc();
 }
-
-[[gnu::noinline]] void operator delete(void* memory) noexcept {
-  if (!memory) return;
-  char* block = static_cast<char*>(memory) - exercises::header_bytes;
-  size_t bytes = 0;
-  std::memcpy(&bytes, block, sizeof bytes);
-  exercises::usage.heap -= long(bytes);
-  std::free(block);
-}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { exercises::counted_free(memory); }
 
 // A sanitizer would otherwise supply these itself, and they would go uncounted.
 void* operator new[](size_t bytes) { return operator new(bytes); }

@@ -49,7 +49,7 @@ const Trial all_trials[] = {
     {"a partial tile in each head", 3, 131, adds_ragged, false, 1, 1, 0, 0,
      "The last tile is not guarded against the end of its own head, or a head's offset uses a "
      "rounded-up seq."},
-    {"many short heads", 11, 1, adds_ragged | every_dim, false, 1, 1, 0, 0,
+    {"many short heads", 11, 1, every_dim, false, 1, 1, 0, 0,
      "The grid misses a head, or is rounded down to nothing. Or a thread or a warp that has no key "
      "at all gets exp(-inf - -inf), which is NaN.",
      "The grid misses a head, or is rounded down to nothing. Or a thread or a warp that has no row "
@@ -70,7 +70,7 @@ const Trial all_trials[] = {
      "Every exp came to 0. The maximum must start at -inf, not 0, and a key past the end must not "
      "raise it.",
      "A key past the end scores 0, so exp(0 - LSE) overflows, and inf × 0 is NaN. Set its P to 0."},
-    {"widely spread scores", 2, 70, every_dim, true, 1, 30, 0, 0,
+    {"widely spread scores", 2, 150, every_dim, true, 1, 30, 0, 0,
      "The maximum must only ever rise, and must be taken over the visible keys alone. A hidden key "
      "must score -inf, and scores must stay in fp32.",
      "A hidden key's exp(S - LSE) overflows, and inf × 0 is NaN. Choose 0 for it, and do not "

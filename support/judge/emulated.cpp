@@ -28,21 +28,12 @@ std::string run(bool backward, const Arguments& arguments, Measures* measures) {
   emulated::settings.counts = measures ? &counts : nullptr;
   (backward ? kernel.backward : kernel.forward)(arguments);
   emulated::settings.counts = nullptr;
-  if (!measures) return monitor.suspicion();
-
-  *measures = {counts.global_bytes_read,
-               counts.global_bytes_written,
-               counts.sectors,
-               counts.shared_accesses,
-               counts.bank_conflicts,
-               counts.barriers,
-               counts.mma,
-               counts.overlapped_mma};
-  if (counts.bank_conflicts > 0) {
+  if (measures)
+    *measures = {counts, counts.sectors, counts.barriers, counts.mma, counts.overlapped_mma};
+  if (measures && counts.bank_conflicts > 0) {
     const auto conflicts = [](const auto& place) { return place.second; };
     const auto worst = std::ranges::max_element(counts.conflicts_at, {}, conflicts);
-    std::snprintf(measures->worst_conflicts, sizeof measures->worst_conflicts, ", most at %s",
-                  emulated::source_line(worst->first).c_str());
+    set_text(measures->worst_conflicts, ", most at " + emulated::source_line(worst->first));
   }
   return monitor.suspicion();
 }

@@ -1,23 +1,28 @@
 #include "support/judge/harness.h"
 
 #include <fcntl.h>
-#include <sys/wait.h>
 
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 
 namespace flash_judge {
 
-using flash::concat;
+using flash::concat, flash::give_up;
 
-std::string read_file(const std::string& path) {
-  const std::ifstream file(path);
-  return concat(file.rdbuf());
+std::string temporary(const std::string& name) {
+  static const struct Folder {
+    std::string path = std::filesystem::temp_directory_path() / "flash-XXXXXX";
+    bool exists = mkdtemp(path.data());
+    ~Folder() { std::filesystem::remove_all(path); }
+  } folder;
+  if (!folder.exists) give_up("cannot make the folder ", folder.path);
+  return folder.path + "/" + name;
 }
 
+std::string read_file(const std::string& path) { return concat(std::ifstream(path).rdbuf()); }
+
 void write_file(const std::string& path, std::string_view contents) {
-  if (!(std::ofstream(path) << contents << std::flush)) flash::give_up("cannot write ", path);
+  if (!(std::ofstream(path) << contents << std::flush)) give_up("cannot write ", path);
 }
 
 std::string quoted(const std::string& word) {
@@ -28,55 +33,34 @@ std::string quoted(const std::string& word) {
 
 bool shell(const std::string& command) {
   const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
-  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGINT) flash::give_up("interrupted");
+  if (WIFSIGNALED(status)) give_up("interrupted");
   return status == 0;
-}
-
-Workspace::Workspace() : folder_(std::filesystem::temp_directory_path() / "flash-XXXXXX") {
-  if (!mkdtemp(folder_.data())) flash::give_up("cannot make the folder ", folder_);
-}
-
-Workspace::~Workspace() {
-  std::error_code ignored;
-  std::filesystem::remove_all(folder_, ignored);
 }
 
 std::string setting(const std::string& name) {
   const char* value = std::getenv(("JUDGE_" + name).c_str());
-  if (!value) flash::give_up("this program must be run by make");
+  if (!value) give_up("this program must be run by make");
   return value;
 }
 
 std::string build(const std::string& source, const std::string& program, const std::string& compile,
                   const std::string& link) {
-  const std::string log = quoted(program + ".log");
-  if (shell(concat("source=", quoted(source), " object=", quoted(program + ".o"),
-                   "; export LC_ALL=C; { ", compile, " && ", link, " -o ", quoted(program),
-                   "; } > ", log, " 2>&1"))) {
-    return "";
-  }
-  shell(concat("LC_ALL=C sed -En -f support/judge/missing.sed ", log,
-               " | sort -us -k1,1 | head -n 8 | paste -sd, - > ", quoted(program + ".missing")));
-  std::string missing = read_file(program + ".missing");
-  std::erase(missing, '\n');
-  if (missing.find("<torch/") != missing.npos || missing.find("<ATen/") != missing.npos) {
-    return concat("it includes PyTorch's", missing, ". Remove that and the functions that take ",
-                  "tensors, or put them inside #ifdef TORCH_EXTENSION_NAME.");
-  }
-  if (!missing.empty()) return concat("the emulator does not have", missing, ".");
-  shell(concat("head -n 40 ", log, " >&2"));
-  return "it does not compile. The first errors are above.";
+  std::string command = "support/judge/build.sh";
+  for (const std::string& word : {source, program, compile, link}) command += " " + quoted(word);
+  const std::string why = program + ".why";
+  return shell(command + " > " + quoted(why)) ? "" : read_file(why);
 }
 
-void run_worker(const std::string& program, std::span<std::byte> report, const std::string& log) {
-  const std::string path = (log.empty() ? program : log) + ".report";
-  write_file(path, {reinterpret_cast<const char*>(report.data()), report.size()});
-  const bool ran = shell(concat("ulimit -c 0; export ASAN_OPTIONS=abort_on_error=1 ",
-                                "UBSAN_OPTIONS=abort_on_error=1 FLASH_REPORT=", quoted(path),
-                                "; exec ", quoted(program), " < /dev/null",
-                                log.empty() ? "" : " > " + quoted(log) + " 2>&1"));
-  if (!ran) flash::give_up("the trials did not start. ", read_file(log));
-  read_file(path).copy(reinterpret_cast<char*>(report.data()), report.size());
+std::string run_worker(const std::string& program, Report& job, size_t size, bool is_quiet) {
+  const std::string path = concat(program, ".", &job);  // several may run at once
+  write_file(path, {reinterpret_cast<char*>(&job), size});
+  const std::string log = path + ".log";
+  shell(concat("ulimit -c 0; ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1 ",
+               "FLASH_REPORT=", quoted(path), " ", quoted(program), " < /dev/null",
+               is_quiet ? " > " + quoted(log) + " 2>&1" : ""));
+  read_file(path).copy(reinterpret_cast<char*>(&job), size);
+  if (job.state == Report::running) give_up("the trials did not start. ", read_file(log));
+  return read_file(log);
 }
 
 void print_failure(const Report& report, const std::string& detail) {
@@ -89,9 +73,10 @@ void add_verdict(flash::Json& json, const Report& report) {
   json.add("fault", report.fault).add("cause", report.cause);
 }
 
-int conclude(bool as_json, const std::function<bool()>& grade,
+int conclude(const flash::Texts& options, const std::function<bool()>& grade,
              const std::function<flash::Json(bool passed, const std::string& error)>& describe) {
   std::setvbuf(stdout, nullptr, _IONBF, 0);  // workers print too
+  const bool as_json = std::ranges::count(options, "--json") > 0;
   const int result = as_json ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0) : -1;
   if (as_json) dup2(STDERR_FILENO, STDOUT_FILENO);
   bool passed = false;

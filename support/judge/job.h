@@ -8,13 +8,12 @@
 namespace flash_judge {
 
 // What was measured of one pass. The emulator counts, and a GPU times.
-struct Measures {
-  int64_t bytes_read, bytes_written, sectors, shared_accesses, bank_conflicts, barriers, mma;
-  int64_t overlapped_mma;     // those that ran while a copy was in flight
-  char worst_conflicts[200];  // where most of them are
+struct Measures : flash::Traffic {
+  int64_t sectors, barriers, mma, overlapped_mma;  // as in the emulator's Counts
+  char worst_conflicts[200];                       // the line with the most bank conflicts
   double ms, our_ms;
 
-  int64_t bytes() const { return bytes_read + bytes_written; }
+  int64_t bytes() const { return global_bytes_read + global_bytes_written; }
 };
 
 struct Job : Report {
@@ -29,6 +28,7 @@ struct Job : Report {
   bool in_backward = false;
   Measures measures[2][2] = {};  // without and with the causal mask, for each pass
 
+  int measured_tag() const { return on_gpu ? flash::Trial::timed : flash::Trial::counted; }
   std::vector<flash::Trial> trials() const {
     std::vector<flash::Trial> list = list_trials(traits);
     if (on_gpu) list.push_back(timed_trial(traits, timed_heads, timed_seq, timed_causal));

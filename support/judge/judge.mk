@@ -3,19 +3,27 @@
 .PHONY: judge check-judge
 
 judge_objects = $(call objects,$(1:%=support/judge/%.cpp))
-harness := $(call judge_objects,harness judge options) $(checker)
+harness := $(call judge_objects,harness judge) $(checker)
 worker := $(call judge_objects,worker) $(monitor) $(call objects,$(emulator))
 judge_emulator := $(call judge_objects,job emulated) $(checker)
 judge_gpu := $(if $(installed_targets),$(call judge_objects,job gpu) $(checker) $(BUILD)/libflash.a)
-worker_parts := $(worker) $(rewriter) $(stand_ins)
+entry := $(if $(is_clang),,$(BUILD)/support/judge/entry.h)
+worker_parts := $(worker) $(rewriter) $(stand_ins) $(entry:=.gch)
 judge_parts := $(worker_parts) $(judge_emulator) $(judge_gpu)
 
-$(call judge_objects,harness judge options main): own_flags = -O0
+$(call judge_objects,harness judge main): own_flags = -O0
 $(BUILD)/judge: $(call judge_objects,main) $(harness)
 	$(link)
 
-# The commands with which the harness builds a worker.
-export JUDGE_EMULATOR_COMPILE = $(emulate) "$$source" "$$object" $(watched_flags)
+# Headers would take most of the time of each build, so they are compiled once, ahead.
+$(entry).gch: header_flags = $(watched_flags)
+$(BUILD)/%.h.gch: %.h $(BUILD)/cxx.settings
+	@mkdir -p $(@D)
+	$(CXX) -include $< $(header_flags) -MMD -MP -x c++-header /dev/null -o $@
+
+# The commands with which build.sh makes a worker.
+export JUDGE_EMULATOR_COMPILE = $(emulate) "$$source" "$$object" \
+  $(entry:%=-fpch-preprocess -include %) $(watched_flags)
 export JUDGE_EMULATOR_LINK = $(call link_worker,$(judge_emulator))
 export JUDGE_GPU_COMPILE = $(if $(judge_gpu),$(NVCC) $(nvcc_language) -O3 \
   $(foreach target,$(installed_targets),$(call gencode,$(target))) -c "$$source" -o "$$object")

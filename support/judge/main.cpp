@@ -6,7 +6,6 @@ int main(int argc, char** argv) {
   const flash::Texts options(argv + std::min(argc, 2), argv + argc);
   flash_judge::Judge judge;
   return flash_judge::conclude(
-      std::ranges::count(options, "--json") > 0,
-      [&] { return judge.judge(argc > 1 ? argv[1] : "", options); },
+      options, [&] { return judge.judge(argc > 1 ? argv[1] : "", options); },
       [&](bool passed, const std::string& error) { return judge.json(passed, error); });
 }

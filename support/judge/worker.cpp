@@ -78,8 +78,8 @@ Report& report() { return *mapped; }
 
 void begin_trial(const std::string& name, const std::string& size) {
   end_trial();
-  std::snprintf(mapped->trial, sizeof mapped->trial, "%s", name.c_str());
-  std::snprintf(mapped->size, sizeof mapped->size, "%s", size.c_str());
+  set_text(mapped->trial, name);
+  set_text(mapped->size, size);
   set_watchdog(1);
 }
 

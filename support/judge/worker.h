@@ -5,6 +5,12 @@
 
 namespace flash_judge {
 
+// A Report lives in a file, so it holds its text in arrays.
+template <size_t Size>
+void set_text(char (&to)[Size], const std::string& text) {
+  to[text.copy(to, Size - 1)] = 0;
+}
+
 struct Report {
   enum State : uint8_t {
     running,
@@ -22,8 +28,8 @@ struct Report {
   const void* last_instruction = nullptr;  // of a kernel on the emulator
 
   void end(const std::string& what, const std::string& why, State how = failed) {
-    std::snprintf(fault, sizeof fault, "%s", what.c_str());
-    std::snprintf(cause, sizeof cause, "%s", why.c_str());
+    set_text(fault, what);
+    set_text(cause, why);
     state = how;
   }
   std::string trial_line() const { return size[0] ? flash::padded(trial, 32) + size : trial; }
