@@ -49,7 +49,7 @@ const Trial all_trials[] = {
     {"a partial tile in each head", 3, 131, adds_ragged, false, 1, 1, 0, 0,
      "The last tile is not guarded against the end of its own head, or a head's offset uses a "
      "rounded-up seq."},
-    {"many short heads", 11, 1, every_dim, false, 1, 1, 0, 0,
+    {"many short heads", 11, 1, adds_ragged | every_dim, false, 1, 1, 0, 0,
      "The grid misses a head, or is rounded down to nothing. Or a thread or a warp that has no key "
      "at all gets exp(-inf - -inf), which is NaN.",
      "The grid misses a head, or is rounded down to nothing. Or a thread or a warp that has no row "
@@ -120,7 +120,7 @@ std::vector<Trial> list_trials(const KernelTraits& kernel) {
   for (Trial trial : all_trials) {
     trial.kernel = kernel;
     trial.seq = round_up(trial.seq, kernel);
-    if (trial.tags & (lacked | (trial.seq % 128 == 0 ? adds_ragged : 0))) continue;
+    if (trial.tags & (lacked | (trial.seq % 256 == 0 ? adds_ragged : 0))) continue;
     if (kernel.mask != KernelTraits::both) trial.causal = kernel.mask == KernelTraits::causal;
     // Q Kᵀ must fit in an fp16, if the kernel may keep it in one.
     const bool must_fit = kernel.loose && kernel.dtype != Dtype::bf16;

@@ -4,37 +4,32 @@
 . support/judge/expect.sh
 judge=$1
 
-# try STATUS NAME EDIT PATTERN [OPTIONS]: judges $file as my.cu, after the sed script EDIT.
+# try STATUS NAME EDIT PATTERN [OPTIONS]: judges $file as my.cu, after the sed scripts $part and
+# EDIT. With a $header, the file goes there, and my.cu only includes it.
 try() { expect "$1" "$2" "$4" judge_edited "$3" "${@:5}"; }
 judge_edited() {
-  LC_ALL=C sed -e "$1" "$file" > "$case/my.cu"
-  [ -z "$1" ] || ! cmp -s "$file" "$case/my.cu" || return 3
-  if [ -n "${header-}" ]; then
-    mv "$case/my.cu" "$case/$header"
-    echo "#include \"$header\"" > "$case/my.cu"
-  fi
+  echo "#include \"$header\"" > "$case/my.cu"
+  sed "$part" "$file" | LC_ALL=C sed -e "$1" > "$case/${header:-my.cu}"
+  [ -z "$1" ] || ! sed "$part" "$file" | cmp -s - "$case/${header:-my.cu}" || return 3
   "$judge" "$case/my.cu" --emulator $options "${@:2}"
 }
+header= part= options=
 
 # ---- Right files. They are the slowest, so they come first.
 
-file=simple.cu options='--dim 16'
-try 0 'simple.cu, with a result for an autograder' '' \
-  '\{"passed": true.*"bytes_read": 540672, "bytes_written": 17408.*"gpu": null' --json
-options=
-for file in flash.cu backward.cu hopper.cu; do
+for file in backward.cu flash.cu hopper.cu; do
   expect 0 $file 'At dim 128.*Not tried: +dim 32, which it refuses' "$judge" $file --emulator
 done
+file=simple.cu
+try 0 'simple.cu, with a result for an autograder' '' \
+  '\{"passed": true.*"bytes_read": 270336, "bytes_written": 9216.*"gpu": null' --dim 8 --json
 
 file=support/judge/test_kernel.cu
-try 0 'a file as people save it, at one head size' \
-  '1s/^/\xef\xbb\xbf/; 2s/$/ caf\xe9 <<</; s/narrow<<</narrow<< </; s/dim>>>/dim>> >/' \
-  'refuses dim 64.*fp16, dim 128.*Not tried: .*dim 32, which it refuses +a backward pass' \
-  --seq 8k --mask causal
-
-file=support/judge/test_wmma.cu limits='--multiple-of 32 --mask none --default-scale --precision loose'
-try 0 'WMMA, with its limits declared' '' \
-  '[1-9][0-9]* bank conflicts.*Not tried: .*32 does not divide.*causal mask.*scales.*precision.*LSE' $limits
+limits='--multiple-of 32 --mask none --default-scale --precision loose'
+try 0 'a file as people save it, with its limits declared' \
+  '1s/^/\xef\xbb\xbf/; 2s/$/ caf\xe9 <<</; s/kernel<<</kernel<< </; s/32>>>/32>> >/; s/dim != 64 &&//' \
+  'refuses dim 64.*fp16, dim 128.*[1-9][0-9]* bank conflicts.*Not tried: .*dim 32, which it refuses +scales.*causal mask.*32 does not divide.*precision.*LSE.*a backward pass' \
+  $limits --seq 8k
 
 # ---- Limits, and what the message says of them
 
@@ -50,7 +45,6 @@ try 1 'a kernel that is always causal' 's/bool ..causal../bool causal/; s/dim !=
 try 1 'a fault that no limit excuses' '/O.row..c. \*= rescale/d' 'exp\(old m - new m\)\. $'
 try 2 'a budget that needs both masks' '' 'cannot be measured' --causal-budget 75
 try 2 'a budget that needs the emulator' '' 'cannot be measured' --gpu --forward-budget 1
-try 2 'a budget that needs the backward' '' 'cannot be measured' --passes forward --backward-budget 1
 
 try 1 'WMMA: no wait for the copies' '/wait_prior/d' 'my.cu:[0-9]+.*cp.async'
 try 1 'WMMA: no barrier after the copies' '/tiles have landed/d' 'of K at my.cu:[0-9]+'
@@ -62,6 +56,8 @@ try 1 'WMMA: bank conflicts' 's/padding = 8/padding = 0/' 'bank conflicts, most 
 try 1 'keys past 256 dropped' 's/key < seq; key/key < min(seq, 256); key/' 'FAIL  many tiles'
 try 1 'keys past 1024 dropped' 's/key < seq; key/key < min(seq, 1024); key/' 'FAIL  a long sequence'
 options=$limits
+try 1 'a limit at the second head size' 's/dim != 64 &&/(dim == 128 \&\& seq % 64) || &/' \
+  'At dim 128.*declare it with --multiple-of N'
 try 1 'right at dim 64, and wrong at 128' 's/rsqrt(float(D))/0.125F/' \
   'At dim 128.*FAIL.*O is wrong.*must refuse the others.*--dim 64'
 
@@ -79,7 +75,9 @@ try 2 'a backward whose signature is slightly off' 's/^\(void backward.*\) const
   'its backward must be'
 try 2 'a backward that is required' 's/void backward/void gradients/' 'its backward must be' --passes both
 
-options='--dim 8 --passes forward'
+try 2 'a budget that needs the backward' '' 'cannot be measured' --passes forward --backward-budget 1
+
+part='/^\/\/ The backward pass/,$d'
 try 1 'a missing barrier after a load' '/the tiles are whole/d' \
   'A race.* of [QKV] at my.cu:[0-9]+ .called from my.cu:[0-9]+.*barrier is missing'
 try 1 'a missing barrier before a load' '/everyone is done/d' 'A race.*barrier is missing'
@@ -158,16 +156,23 @@ try 1 'a buffer that is never cleared' \
   's/^struct Shape/__device__ float sums[1 << 16]; &/; s/= factor \* from.i./= sums[row_index(row, shape) * shape.dim + c] += factor * from[i]/' \
   'FAIL  a second call.*clear in every call'
 try 1 'an LSE that is written only sometimes' 's/x == 0 && row/!shape.causal \&\& &/' 'lse was not written'
+try 1 'an output that is added to' 's/= m + logf/+= m + logf/' 'LSE.*clear whatever you add to'
+try 1 'an input that the host changes' 's/  attend<<<.*;/& cudaMemset((float*)k, 0, 4);/' 'It changed k'
+try 1 'a misaligned vector' 's/  load(Q, q/*(float4*)Q = *(float4*)(q + 2); &/' \
+  'misaligned.*16 bytes at once'
+try 1 'a shuffle in a branch' 's/x += __shfl/if (threadIdx.x < step) &/' 'not all lanes.*only some threads'
+try 1 'scratch that is freed early' 's/  attend<<</cudaMalloc(\&lse, 1 << 20); cudaFree(lse); &/' 'After cudaFree'
+try 1 'a copy from support/gpu/ that is not waited for' \
+  '1s|.*|#include "support/gpu/gpu.cuh"|; s/max_dim + 1\]/max_dim]/; s/load(V, v, first_key, shape)/if (x < 4) flash::emulated::copy_async(\&V[y][4 * x], v)/' \
+  ' of V .*wait is missing.*cp.async'
 
-# ---- Faults in the rest of the subset
-
-file=support/judge/test_kernel.cu options='--dim 128'
-try 1 'a misaligned vector' 's/float4\*>(q)/float4*>(q + 2)/' 'misaligned.*16 bytes at once'
-try 1 'a shuffle in a branch' 's/dot += __shfl/if (lane < step) &/' 'not all lanes.*only some threads'
-try 1 'dynamic shared memory that is not asked for' '/cudaFuncSetAttribute/d' 'cudaFuncSetAttr'
-try 1 'an opt-in for another kernel' 's/Attribute(accumulate<[^>]*>/Attribute(narrow/' 'cudaFuncSetAttr'
-try 1 'too much static and dynamic shared memory' 's/50 << 10/227 << 10/' 'shared memory'
-try 1 'too little dynamic shared memory' 's/50 << 10/256/' 'asks for too little'
-try 1 'scratch that is freed early' 's/  narrow<<</cudaFree(sums); &/' 'After cudaFree'
+# The kernel has 25 KB of static shared memory.
+opt_in() { echo "s/  attend<<</cudaFuncSetAttribute($1, cudaFuncAttributeMaxDynamicSharedMemorySize, $2); &/"; }
+try 1 'static and dynamic shared memory over 48 KB' 's/threads, 0/threads, 30000/' '48 KB.*cudaFuncSetAttr'
+try 1 'static and dynamic shared memory over 227 KB' "$(opt_in attend 220000); s/threads, 0/threads, 220000/" '227 KB'
+try 1 'an opt-in for another kernel' \
+  "s/^void forward/__global__ void idle() {}\n&/; $(opt_in idle 60000); s/threads, 0/threads, 60000/" 'cudaFuncSetAttr'
+try 1 'too little dynamic shared memory' \
+  's/__shared__ Weights P/extern __shared__ float P[][tile]/; s/O, P, V/O, *(Weights*)P, V/; s/threads, 0/threads, 256/' 'asks for too little'
 
 summarise
