@@ -145,6 +145,98 @@ TEST_ON_EVERY_BACKEND("few rows over many keys") {
   expect_right(cases, backend);
 }
 
+// As in speculative decoding. A group's heads and rows may share one tile of rows.
+TEST_ON_EVERY_BACKEND("few rows with grouped heads") {
+  std::vector<Case> cases;
+  Dice dice(0);
+  for (const int seq : {1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64}) {
+    for (const int group : {2, 3, 4, 7, 8, 32}) {
+      Case c = {.batch = dice.between(1, 2), .kv_heads = dice.between(1, 2), .seq = seq};
+      c.heads = group * c.kv_heads;
+      c.seq_k = dice.one_of({dice.between(1, 2 * seq), dice.between(100, 400), 1100, 2049});
+      c.dim = dice.one_of({24, 64, 64, 128, 128, 256});
+      c.dtype = dice.one_of({bf16, fp16});
+      c.causal = !dice.one_in(3);
+      c.storage = dice.one_of({bshd, bhsd, packed_qkv, gaps});
+      c.seed = dice.bits() % 1000;
+      const int mask = dice.between(0, 7);
+      if (mask == 0) c.range_columns = dice.one_of({2, c.causal ? 1 : 4});
+      if (mask == 1) c.hidden = by_key;
+      if (mask == 2) c.bias = by_key;
+      if (mask == 3) c.bias = dice.one_of({by_head_and_key, by_row_and_key, everywhere});
+      c.mask_per_head = mask == 0;
+      const double work = double(c.batch) * c.heads * c.seq_k * c.dim;
+      if (backend == Backend::emulated ? work < 4e5 : work * seq < 1e8) cases.push_back(c);
+    }
+  }
+  expect_right(cases, backend);
+}
+
+// As in a trained model's heads. A maximum that is taken early goes stale at every tile, or never.
+TEST_ON_EVERY_BACKEND("scores that rise or fall steeply along the keys, and a sink") {
+  const std::pair<float, float> tilts[] = {{10, 0}, {-10, 0}, {2, 0}, {100, 0}, {0, 14}, {10, 40}};
+  std::vector<Case> shapes = {{.seq = 40, .seq_k = 400, .causal = true}};
+  if (backend != Backend::emulated) {
+    shapes = {{.seq = 700, .dim = 128, .causal = true},
+              {.seq = 200, .seq_k = 2300, .causal = true},
+              {.seq = 150, .seq_k = 1200, .dim = 128},
+              {.seq = 400, .hidden = by_key},
+              {.heads = 4, .kv_heads = 1, .seq = 4, .seq_k = 3000, .causal = true}};
+  }
+  std::vector<Case> cases;
+  for (Case c : shapes) {
+    for (const auto& tilt : tilts) {
+      for (const Dtype dtype : {bf16, fp16}) {
+        std::tie(c.rise, c.sink) = tilt;
+        c.dtype = dtype;
+        cases.push_back(c);
+      }
+    }
+  }
+  expect_right(cases, backend);
+}
+
+// Several blocks add to each row of dQ, and several heads to each key of dK and dV.
+TEST_ON_EVERY_BACKEND("the backward at every head size, deterministic or not") {
+  const int seq = backend == Backend::emulated ? 35 : 333;
+  std::vector<Case> cases;
+  for (const int dim : {16, 32, 40, 64, 80, 96, 128, 160, 192, 256}) {
+    for (const bool deterministic : {false, true}) {
+      Case c = {.heads = 2, .kv_heads = 1, .seq = seq, .seq_k = seq + 110, .dim = dim};
+      c.dtype = cases.size() % 3 == 0 ? fp16 : bf16;
+      c.causal = cases.size() % 4 < 2;
+      c.deterministic = deterministic;
+      cases.push_back(c);
+    }
+  }
+  for_each_case(cases, backend, [&](Trial& t) {
+    t.run();
+    expect_right(t);
+    if (!cli::is_gpu(backend)) return;
+    Trial again(t.shape, backend);
+    again.run();
+    expect_same(t, again);
+  });
+}
+
+// How a group's heads are split among blocks depends on how many work tiles there are for each SM.
+TEST_ON_GPUS("the backward of grouped heads, with ragged lengths") {
+  std::vector<Case> cases;
+  Dice dice(0);
+  for (const int group : {2, 3, 4, 7, 14}) {
+    for (const int kv_heads : {1, 3, 28 / group}) {
+      Case c = {.heads = group * kv_heads, .kv_heads = kv_heads, .seq = dice.between(129, 700)};
+      c.seq_k = dice.one_of({c.seq, dice.between(800, 2100)});
+      c.dim = dice.one_of({64, 128});
+      c.causal = !dice.one_in(3);
+      c.sequences = dice.one_of({0, 0, 0, 3});
+      c.deterministic = dice.one_in(4);
+      cases.push_back(c);
+    }
+  }
+  expect_right(cases, backend);
+}
+
 TEST_ON_EVERY_BACKEND("packed sequences") {
   expect_right({{.seq = 100, .sequences = 1},
                 {.heads = 2, .seq = 300, .sequences = 4},

@@ -40,6 +40,14 @@ std::array<int, 4> order_of(Storage storage, Dice& dice) {
   return order;
 }
 
+// Column 0 of Q becomes 1 / scale, so that column 0 of K is added to the scores as it stands.
+void tilt_scores(const Trial& t) {
+  cli::for_each_row(t.q.shape, [&](int64_t, auto... at) { set(t.q, at..., 0, 1 / t.p.scale); });
+  cli::for_each_row(t.k.shape, [&](int64_t, int batch, int head, int key) {
+    set(t.k, batch, head, key, 0, key == 0 ? t.shape.sink : t.shape.rise * float(key) / 128);
+  });
+}
+
 int64_t row_count(const Tensor& t) { return t.shape[0] * t.shape[1] * t.shape[2]; }
 
 // Sets each element's bytes to `untouched`.
@@ -137,6 +145,7 @@ std::string describe(const Case& c) {
                             storages[size_t(c.storage)], describe_masks(c));
   if (!std::isnan(c.scale)) text += concat(" scale ", c.scale);
   if (c.deviation != 1 || c.mean != 0) text += concat(" inputs ", c.mean, "+-", c.deviation);
+  if (c.rise != 0 || c.sink != 0) text += concat(" rise ", c.rise, " sink ", c.sink);
   if (c.d_lse) text += " dLSE";
   if (c.deterministic) text += " deterministic";
   return concat(text, " seed ", c.seed);
@@ -219,6 +228,7 @@ Trial::Trial(const Case& c, Backend backend) : Runnable{{.p = problem_of(c)}, ba
   Dice dice(c.seed);
   for (const Tensor& input : {q, k, v}) input.fill_normal(dice.bits(), c.deviation, c.mean);
   d_o.fill_normal(dice.bits());
+  if (c.rise != 0 || c.sink != 0) tilt_scores(*this);
   if (!c.d_lse) return;
   const Tensor d_lse = memory.tensor(lse.shape, Dtype::fp32, cli::Layout::bhsd);
   d_lse.fill_normal(dice.bits(), 4);

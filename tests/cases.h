@@ -89,6 +89,7 @@ struct Case {
   int sequences = 0;  // packed, of random lengths, some of them empty
 
   float deviation = 1, mean = 0;  // of Q, K and V
+  float rise = 0, sink = 0;  // each 128 keys score `rise` more than the last; key 0, `sink` more
   bool deterministic = false;
   bool bias16 = false, invert_hidden = false, d_lse = false;  // fp32 has no bias16
   uint64_t seed = 0;

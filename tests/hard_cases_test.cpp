@@ -158,6 +158,24 @@ TEST_WITH_RAMP("a huge bias on both of two keys") {
   });
 }
 
+// As in ring attention, the backward is given an LSE that was merged over these keys and others.
+TEST_WITH_RAMP("keys have only their share of a huge LSE") {
+  const int keys = ramp.backend == Backend::emulated ? 70 : 2000;  // for hopper's fused backward
+  for_each_bias({-65504, -1e6}, [&](float huge, Varies form) {
+    Trial t = ramp({.seq = 2, .seq_k = keys});
+    t.set_bias(form, [&](int, int) { return huge; });
+    fill(rows_of(t.k, 0, 1), 8);  // which makes dQ the first key's dS
+    fill(t.v, 1);
+    fill(t.o, 0);
+    fill(t.lse, huge + 9);
+    const cli::Staged<cli::AttentionWorkload> staged(t, plan(t, t.backend));
+    REQUIRE(bool(backward(staged.p, staged.g, staged.launch)));
+    if (staged.launch.on_gpu) t.memory.download();
+    CHECK_ROWS(t.dq, {64 * std::exp(-9)});
+    CHECK_ROWS(t.dv, {2 * std::exp(-9)});
+  });
+}
+
 // Rows 0 to 149 see only padding, and all of it. Their tiles are shared with ordinary rows.
 TEST_WITH_RAMP("left padding under a causal mask, in one of two heads") {
   constexpr int padding = 150;
