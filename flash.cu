@@ -223,7 +223,7 @@ struct Softmax {
 
 template <int D>
 struct ForwardTiles {
-  static constexpr int rows = D == 64 ? 64 : 128;  // Br: 16 or 32 rows for each warp
+  static constexpr int rows = 128;  // Br: 32 for each warp
   Tile<rows, D> Q;
   Tile<Bc, D> K, V;
 };

@@ -265,18 +265,15 @@ struct Softmax {
   }
 };
 
-// A block's rows, and the tiles of keys that they see. As in flash.cu, eight heads go together, and
-// the last rows first. Tiles of rows are counted from the end, so the ragged one is the cheapest,
-// and starts above row 0. Keys go last to first too: near keys often score most, which suits a
-// stale m.
+// A block's rows, and the tiles of keys that they see. The grid is flash.cu's. Tiles of rows are
+// counted from the end, so the ragged one is the cheapest, and starts above row 0. Keys go from last
+// to first too: near keys often score most, which suits a stale m.
 struct Work {
   int head, first_row, steps;
 
   __device__ Work(const Problem& p, int rows) {
-    const int tiles = gridDim.x / p.heads, first_head = blockIdx.x / tiles / 8 * 8;
-    const int together = min(8, p.heads - first_head), n = blockIdx.x - first_head * tiles;
-    head = first_head + n % together;
-    first_row = p.seq - (n / together + 1) * rows;
+    head = 8 * blockIdx.z + blockIdx.x;
+    first_row = p.seq - (blockIdx.y + 1) * rows;
     steps = ((p.causal ? first_row + rows : p.seq) - 1) / Bc + 1;
   }
   __device__ int first_key(int step) const { return (steps - 1 - step) * Bc; }
@@ -305,9 +302,9 @@ __device__ void store(Fragment<D>& O, const Softmax& softmax, const Problem& p, 
     const float l = quad_sum(softmax.l[r]), inverse = __frcp_rn(l);
     if (first_row + row_of(r) < 0) continue;
     const size_t row = size_t(head) * p.seq + first_row + row_of(r);
+    auto* pairs = reinterpret_cast<uint32_t*>(p.o + row * D + column_of(0));
     UNROLL for (int c = 0; c < D / 4; c += 2) {
-      auto* pair = reinterpret_cast<uint32_t*>(p.o + row * D + column_of(c));
-      *pair = pack(inverse * O[r][c], inverse * O[r][c + 1]);
+      pairs[2 * c] = pack(inverse * O[r][c], inverse * O[r][c + 1]);  // every fourth pair is ours
     }
     if (lane() % 4 == 0) p.lse[row] = (softmax.m[r] + __log2f(l)) * (1 / log2_e);
   }
@@ -360,6 +357,7 @@ __global__ void __launch_bounds__(128 * (1 + consumers<D>), 1)
   extern __shared__ __align__(1024) char aligned_memory[];
   auto& s = *reinterpret_cast<Shared<D>*>(aligned_memory);
   const Work work(p, Br<D>);
+  if (work.head >= p.heads) return;
   if (threadIdx.x == 0) {
     s.q_full.init(1);
     for (Barrier& full : s.full) full.init(1);                    // the producer
@@ -425,7 +423,7 @@ void launch_forward(const bf16* q, const bf16* k, const bf16* v, bf16* o, float*
                      scale * log2_e,
                      causal};
   cudaFuncSetAttribute(attend<D>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<D>));
-  const int blocks = heads * ((seq - 1) / Br<D> + 1);
+  const dim3 blocks(min(heads, 8), (seq - 1) / Br<D> + 1, (heads + 7) / 8);
   attend<D><<<blocks, 128 * (1 + consumers<D>), sizeof(Shared<D>), stream>>>(p);
 }
 
