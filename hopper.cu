@@ -266,8 +266,8 @@ struct Softmax {
 };
 
 // A block's rows, and the tiles of keys that they see. The grid is flash.cu's. Tiles of rows are
-// counted from the end, so the ragged one is the cheapest, and starts above row 0. Keys go from last
-// to first too: near keys often score most, which suits a stale m.
+// counted from the end, so the ragged one is the cheapest, and starts above row 0. Keys go from
+// last to first too: near keys often score most, which suits a stale m.
 struct Work {
   int head, first_row, steps;
 

@@ -197,7 +197,13 @@ static std::string failure_of(auto trial) {
 }
 
 TEST_CASE("emulator: attention fails without any one of its barriers and waits") {
-  leave_out_each_barrier([] { return failure_of(Trial({.seq = 150}, Backend::emulated)); }, 11);
+  const auto first_failure = [] {
+    for (const Case& c : {Case{.seq = 150, .deterministic = true}, {.seq = 130, .dim = 128}}) {
+      if (std::string why = failure_of(Trial(c, Backend::emulated)); !why.empty()) return why;
+    }
+    return failure_of(Trial({.seq = 130}, Backend::emulated));
+  };
+  leave_out_each_barrier(first_failure, 14);
 }
 
 TEST_CASE("emulator: softmax fails without its barrier") {

@@ -193,11 +193,7 @@ TEST_ON_EVERY_BACKEND("scores that rise or fall steeply along the keys, and a si
       }
     }
   }
-  for_each_case(cases, backend, [](Trial& t) {  // the rows' limits differ widely, so all are compared
-    t.run();
-    const flash::Check check = t.check({});
-    CHECK_MESSAGE(check.passed(), check.failure());
-  });
+  expect_right(cases, backend);
 }
 
 // Several blocks add to each row of dQ, and several heads to each key of dK and dV.

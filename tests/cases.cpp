@@ -351,8 +351,10 @@ flash::Check expect_right(const Trial& t) {
   Runnable<cli::AttentionWorkload> on_cpu = {{.p = t.p, .g = t.g}};
   add_outputs(on_cpu, cli::Layout::bshd);
   REQUIRE(bool(on_cpu.attempt()));
-  expect_close(tensors_of(t), tensors_of(on_cpu), check);
-  return check;
+  if (disagreement(tensors_of(t), tensors_of(on_cpu), check).empty()) return check;
+  const flash::Check whole = t.check();  // some row has a far higher limit, or is wrong
+  CHECK_MESSAGE(whole.passed(), whole.failure());
+  return whole;
 }
 
 void expect_right(const std::vector<Case>& cases, Backend backend) {
@@ -364,13 +366,14 @@ void expect_right(const std::vector<Case>& cases, Backend backend) {
 
 // The check reports one row's limit. Rows that it did not sample may hold larger values, so the
 // back ends may also differ by a few roundings of the largest.
-void expect_close(const Tensors& x, const Tensors& y, const flash::Check& check) {
+std::string disagreement(const Tensors& x, const Tensors& y, const flash::Check& check) {
   for (size_t n = 0; n < check.outputs.size(); n++) {
     const Difference difference = compare(y.outputs()[n], x.outputs()[n]);
     const double roundings = 8 * rounding_of(x.outputs()[n].dtype) * difference.largest_value;
-    INFO(check.outputs[n].name, " differs in row ", difference.row, " of [b, h, seq]");
-    CHECK(difference.largest <= roundings + 2 * check.outputs[n].limit);
+    if (difference.largest <= roundings + 2 * check.outputs[n].limit) continue;
+    return concat(check.outputs[n].name, " differs in row ", difference.row, " of [b, h, seq]");
   }
+  return "";
 }
 
 void expect_same(const Trial& x, const Trial& y) {

@@ -183,11 +183,12 @@ inline constexpr bool sanitized = false;
 void for_each_case(const std::vector<Case>& cases, Backend backend,
                    const std::function<void(Trial&)>& body);
 
-// After a run. The check samples a large problem, so then all of it must agree with cpu's results.
+// After a run. The check samples a large problem, so then all of it must agree with cpu's results,
+// or else pass the check too.
 flash::Check expect_right(const Trial& t);
 void expect_right(const std::vector<Case>& cases, Backend backend);  // runs them first
-// Two back ends' results, of which `check` has passed a sample.
-void expect_close(const Tensors& x, const Tensors& y, const flash::Check& check);
+// Where two back ends' results differ, of which `check` has passed a sample; or nothing.
+std::string disagreement(const Tensors& x, const Tensors& y, const flash::Check& check);
 // Exactly; but gradients that are not `deterministic` are summed in any order, so need only be
 // close.
 void expect_same(const Trial& x, const Trial& y);

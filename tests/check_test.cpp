@@ -102,6 +102,17 @@ TEST_CASE("check: planted faults fail in every dtype, with or without causal, a 
   }
 }
 
+TEST_CASE("check: a row whose weights underflow even in float64 still has a limit") {
+  Trial t({.seq = 1, .seq_k = 2, .dim = 8, .scale = 1}, cpu);
+  t.set_bias(by_key, [](int, int j) { return -735 * j; });
+  t.run();
+  const Tensor dq = copy_of(t, t.dq);
+  fill(dq, 1e-6F);
+  CHECK(failure(check_alone(t, dQ, dq)) == "");
+  fill(dq, 1);
+  CHECK_FALSE(check_alone(t, dQ, dq).passed());
+}
+
 TEST_CASE("check: TF32 does not pass for fp32") {
   for (const int dim : {16, 64, 256}) {
     const Case c = {.seq = 8, .seq_k = 1024, .dim = dim, .dtype = Dtype::fp32};

@@ -96,6 +96,7 @@ TEST_CASE("emulated hopper: both head sizes and both masks, with ragged lengths"
 
 TEST_CASE("emulated hopper: split keys, long rows, and each kind of mask") {
   expect_hopper_right(8, {{.seq = 5, .seq_k = 1100}});
+  expect_hopper_right(16, {{.heads = 2, .kv_heads = 1, .seq = 460, .seq_k = 390, .dim = 128}});
   expect_hopper_right(2, {{.seq = 135, .seq_k = 2130, .causal = true},
                           {.heads = 7, .seq = 20, .seq_k = 790},
                           {.seq = 150, .range_columns = 2},

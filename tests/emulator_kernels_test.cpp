@@ -1,7 +1,10 @@
 // What only the emulator can show about the GPU kernels: that they fit small cards, meet no bank
 // conflicts, and move no more bytes than they should. tests.cpp shows that they need their
 // barriers.
+#include <sys/mman.h>
+
 #include <cfloat>
+#include <cstring>
 
 #include "support/emulator/machine.h"
 #include "tests/cases.h"
@@ -62,6 +65,18 @@ TEST_CASE("simple: refuses what it lacks, by name") {
   CHECK(refuses({.seq = 8, .seq_k = 8, .dim = 8, .hidden = {&hidden}}, "mask"));
   CHECK(plan_forward(Softmax{.seq = 1, .seq_k = 1}, {.backend = Backend::simple}).status.message ==
         "softmax has no simple back end: use cuda");
+}
+
+// A program that is not position-independent, as Python often is, has its heap there.
+TEST_CASE("emulator: a tensor may lie below 4 GB") {
+  Trial t({.seq = 16}, Backend::emulated);
+  constexpr size_t bytes = sizeof(bf16) * 16 * 64;
+  void* wanted = reinterpret_cast<void*>(0x30000000);  // NOLINT(performance-no-int-to-ptr)
+  void* low = mmap(wanted, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  REQUIRE(low == wanted);
+  t.p.k.data = std::memcpy(low, t.p.k.data, bytes);
+  CHECK(t.failure() == "");
+  munmap(low, bytes);
 }
 
 TEST_CASE("emulator: tiles fit a T4's 64 KB and a gaming card's 99 KB") {

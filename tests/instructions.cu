@@ -1,10 +1,9 @@
 // See instructions.h. The tensor cores get small multiples of 1/4, whose sums are exact in any
 // order. Every barrier, fence and wait here is needed, and the tests leave out each in turn.
-#include "tests/instructions.h"
-
 #include <cuda.h>
 
 #include "support/gpu/gpu.cuh"
+#include "tests/instructions.h"
 
 namespace flash::TARGET {
 namespace {
@@ -79,6 +78,7 @@ struct Prober {
     EXACT("shfl.sync.up.b32 x|p, %4, 5, 0x1000, -1; selp.b32 %0, x, 7, p;")
     EXACT("elect.sync _|p, -1; selp.b32 %0, 1, 0, p;")
     EXACT("movmatrix.sync.aligned.m8n8.trans.b16 %0, %4;")
+    keep(__syncthreads_count(bits() % 2) + 1000 * !__syncthreads_or(false), __LINE__);
     ROUGH("ex2.approx.ftz.f32 %0, %1;")
     ROUGH("abs.f32 %0, %1; lg2.approx.f32 %0, %0;")
     ROUGH("abs.f32 %0, %1; rsqrt.approx.f32 %0, %0; sqrt.approx.f32 %0, %0;")

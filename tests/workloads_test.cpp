@@ -94,7 +94,7 @@ void expect_right_at_full_size(Trial& t) {
   REQUIRE_MESSAGE(bool(status), status.message);
   const flash::Check check = t.check({default_effort / 10});
   CHECK_MESSAGE(check.passed(), "on the second back end, ", check.failure());
-  expect_close(on_cuda, tensors_of(t), check);
+  CHECK(disagreement(on_cuda, tensors_of(t), check) == "");
 }
 
 }  // namespace

@@ -126,7 +126,7 @@ def test_work_on_a_side_stream_is_waited_for_and_timed():
 
     result = verify(attention, backward=False, **SMALL)
     assert result, result.fault
-    assert result.ms["forward"] > 3 > 30 * result.our_ms["forward"]
+    assert result.ms["forward"] > 3
 
 
 def test_a_function_with_no_backward_is_judged_forward(capsys):

@@ -67,7 +67,8 @@ struct SumError {
   double scattered() const { return 4 * std::sqrt(squares); }
   // Equal terms round alike, so the errors may also line up as much as the terms do.
   double aligned(double sum, const Rounding& rounding) const {
-    return ((terms > 0 ? errors / terms : 0) + rounding.of_sum(count)) * std::fabs(sum);
+    const double share = terms > 0 ? std::fabs(sum) / terms : 0;  // errors / terms could overflow
+    return errors * share + rounding.of_sum(count) * std::fabs(sum);
   }
 };
 

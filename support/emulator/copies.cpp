@@ -27,7 +27,7 @@ void start_copy(Step& s) {
   const Origin origin = {s.code, Engine::copy_in_flight};
   record(Access::shared_write, copy.shared, copy.bytes, origin);
   if (copy.bytes_present > 0) {
-    copy.global = s.address(1);
+    copy.global = s.address(1, /*is_shared=*/false);
     s.require(uintptr_t(copy.global) % copy.bytes == 0, "A misaligned address in global memory.");
     record(Access::global_read, copy.global, copy.bytes_present, origin);
   }
@@ -133,7 +133,7 @@ class BulkCopy {
     stores_.code = s.code;
   }
 
-  // Only `present` bytes of a chunk lie in the tensor. The rest load as zeros, and are not stored.
+  // Only `present` bytes of a chunk lie in the tensor. The rest load as zeros, but are stored.
   void move_chunk(char* shared, char* global, int present, Type type) const {
     const auto by = [&](int agent) {
       return Origin{s_.code, Engine::tma, barrier_ ? barrier_->agent : agent};
@@ -142,6 +142,7 @@ class BulkCopy {
            by(stores_.reader));
     if (barrier_) std::memset(shared, 0, chunk_bytes);
     if (present == 0) return;
+    if (!barrier_) present = chunk_bytes;
     const Access access = barrier_ ? Access::global_read
                           : adds_  ? Access::atomic
                                    : Access::global_write;
@@ -164,7 +165,7 @@ class BulkCopy {
 void copy_bytes(Step& s) {
   const BulkCopy copy(s, 3);
   char *shared = s.address(!s.instruction->to_shared),
-       *global = s.address(s.instruction->to_shared);
+       *global = s.address(s.instruction->to_shared, /*is_shared=*/false);
   const uint32_t bytes = s.word(2);
   s.require((uintptr_t(shared) | uintptr_t(global) | bytes) % chunk_bytes == 0,
             "Both addresses and the size must be multiples of 16 bytes.");

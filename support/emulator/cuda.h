@@ -51,6 +51,9 @@ void* __cvta_shared_to_generic(size_t address);
 // ---- Barriers, shuffles and votes, in warps.cpp
 
 void __syncthreads(Site site = {});
+int __syncthreads_count(bool vote, Site site = {});
+inline bool __syncthreads_or(bool vote, Site site = {}) { return __syncthreads_count(vote, site); }
+inline bool __syncthreads_and(bool vote, Site site = {}) { return !__syncthreads_or(!vote, site); }
 void __syncwarp(unsigned mask = whole_warp, Site site = {});
 void __threadfence();
 void __nanosleep(unsigned nanoseconds, Site site = {});

@@ -201,10 +201,10 @@ void Asm::run(uint64_t* registers, Variable* variables, const void* return_addre
 
 void Step::refuse(const char* form) const { lack(instruction->name + " " + form, aligned()); }
 
-char* Step::address(int operand) const {
+char* Step::address(int operand, bool is_shared) const {
   uint64_t sum = at(operand);
   for (int i = 1; i < size(operand); ++i) sum += at(operand, i);
-  const bool is_offset = at(operand) >> 32 == 0 || int64_t(sum) < 0;
+  const bool is_offset = is_shared && (at(operand) >> 32 == 0 || int64_t(sum) < 0);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a register holds it
   return static_cast<char*>(is_offset ? __cvta_shared_to_generic(sum)
                                       : reinterpret_cast<void*>(sum));

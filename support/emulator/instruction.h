@@ -107,8 +107,9 @@ struct Step {
   }
   uint32_t word(int operand, int i = 0) const { return uint32_t(at(operand, i)); }
 
-  // The sum in [a + b]. Any that fits in 32 bits is an address in shared memory.
-  char* address(int operand) const;
+  // The sum in [a + b]. In the shared state space, one that fits in 32 bits is an offset.
+  char* address(int operand, bool is_shared) const;
+  char* address(int operand) const { return address(operand, has("shared")); }
   // For an .aligned instruction, which all lanes must reach at the same place.
   Meeting aligned() const { return {instruction, whole_warp, site, code}; }
   void refuse(const char* form) const;  // as something that the emulator lacks

@@ -57,7 +57,7 @@ struct Counts : Traffic {
 // or with counts, blocks run one after another.
 struct Settings {
   size_t shared_memory_limit = most_shared_bytes;
-  int multiprocessors = 132;  // what the runtime reports
+  int multiprocessors = 132;          // what the runtime reports
   bool (*leave_out)(Site) = nullptr;  // asked at each barrier and wait, from many CPU threads
   // A GPU does not wait for a thread that has returned. Our own kernels never rely on that.
   bool may_return_early = false;

@@ -1,7 +1,7 @@
 // The tensor cores' instructions: ldmatrix, stmatrix, mma and wgmma.
 //
 // In all of them, a register of each lane makes up a matrix of 8 rows of 16 bytes: lane 4 r + c has
-// bytes 4 c to 4 c + 3 of row r. support/gpu/matmul.cuh draws how such matrices make up an operand.
+// bytes 4 c to 4 c + 3 of row r. flash.cu draws how such matrices make up an operand.
 #include "support/emulator/instruction.h"
 
 namespace flash::emulated {
@@ -59,7 +59,8 @@ void move_matrices(Step& s) {
 void transpose(Step& s) {
   auto mine = std::bit_cast<std::array<uint16_t, 4>>(s.at(1));  // a pair to give, and one to take
   meet_all_lanes(s, mine, [](auto lanes) {
-    for (int i = 0; i < 64; ++i) (*lanes[i / 2])[2 + i % 2] = (*lanes[i % 8 * 4 + i / 16])[i / 8 % 2];
+    for (int i = 0; i < 64; ++i)
+      (*lanes[i / 2])[2 + i % 2] = (*lanes[i % 8 * 4 + i / 16])[i / 8 % 2];
   });
   s.at(0) = std::bit_cast<uint64_t>(mine) >> 32;
 }
@@ -124,17 +125,20 @@ void add_product(Lanes lanes, const Product& product, int block, int from, float
   const Instruction& in = *lanes[0]->instruction;
   const auto &d = in.operands[0], &c = in.operands[std::max(from, 0)];
   const Type f32 = {Type::f32}, f16 = {Type::f16};
-  for (int i = 0; i < 4; i += 2) {
-    const bool is_wide = in.types[0].kind == Type::f32;
-    const int left = is_wide ? 4 * block + i : 2 * block + i / 2, right = left + is_wide;
-    const int c0 = c[left], c1 = c[right], d0 = d[left], d1 = d[right];
-    for (int lane = 0; lane < lanes_per_warp; ++lane) {
-      uint64_t* r = lanes[lane]->registers;
-      float x = sign * product.result(lane, i), y = sign * product.result(lane, i + 1);
-      if (from >= 0) x += is_wide ? f32.real(r[c0]) : f16.real(r[c0], 0);
-      if (from >= 0) y += is_wide ? f32.real(r[c1]) : f16.real(r[c0], 1);
-      r[d1] = f32.round(y);
-      r[d0] = is_wide ? f32.round(x) : f16.round(x, 0) | f16.round(y, 1);
+  const bool is_wide = in.types[0].kind == Type::f32;
+  const int first = is_wide ? 4 * block : 2 * block;
+  for (int lane = 0; lane < lanes_per_warp; ++lane) {
+    uint64_t* r = lanes[lane]->registers;
+    float x[4];  // D's registers may be C's in another order
+    for (int i = 0; i < 4; ++i) {
+      const float old = from < 0  ? 0
+                        : is_wide ? f32.real(r[c[first + i]])
+                                  : f16.real(r[c[first + i / 2]], i % 2);
+      x[i] = old + sign * product.result(lane, i);
+    }
+    for (int i = 0; i < (is_wide ? 4 : 2); ++i) {
+      r[d[first + i]] =
+          is_wide ? f32.round(x[i]) : f16.round(x[2 * i]) | f16.round(x[2 * i + 1], 1);
     }
   }
 }

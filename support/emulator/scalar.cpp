@@ -11,15 +11,16 @@ namespace {
 void move(Step& s) {
   const int parts = s.size(0) * s.size(1);
   const Type part = {Type::bits, s.type().bytes * s.type().count / std::max(parts, 1)};
-  uint64_t whole = 0;
-  for (int i = 0; i < s.size(1); ++i)
+  uint64_t whole = s.size(1) == 1 ? s.at(1) : 0;
+  for (int i = 0; i < s.size(1); ++i) {
     whole |= uint64_t(part.integer(s.at(1, i))) << 8 * part.bytes * i;
-  for (int i = 0; i < s.size(0); ++i) s.at(0, i) = whole >> 8 * part.bytes * i;
+  }
+  for (int i = 0; i < s.size(0); ++i) s.at(0, i) = part.integer(whole >> 8 * part.bytes * i);
 }
 
 void convert_address(Step& s) {
   s.at(0) = !s.has("shared") ? s.at(1)
-            : s.has("to")    ? __cvta_generic_to_shared(s.address(1))
+            : s.has("to")    ? __cvta_generic_to_shared(s.address(1, /*is_shared=*/false))
                              : uintptr_t(s.address(1));
 }
 
@@ -86,7 +87,8 @@ template <bool is_store>
 void load_or_store(Step& s) {
   const int data = is_store ? 1 : 0, bytes = s.type().bytes * s.type().count;
   char* address = s.address(1 - data);
-  const bool is_atomic = s.has("relaxed") || s.has("acquire") || s.has("release") || (s.has("volatile") && !s.has("shared"));
+  const bool is_atomic = s.has("relaxed") || s.has("acquire") || s.has("release") ||
+                         (s.has("volatile") && !s.has("shared"));
   if (!is_store && is_atomic) {  // it may be polling
     this_thread().meeting = s.aligned();
     wait_for("a flag in memory");

@@ -101,6 +101,7 @@ struct NamedBarrier {
 struct Block {
   std::vector<Warp> warps;
   std::array<NamedBarrier, 16> barriers;
+  std::map<unsigned, int> votes;  // at each generation of barrier 0
   std::map<const void*, Mbarrier> mbarriers;
   std::vector<const Mbarrier*> loading;  // those with a TMA load that nobody has waited for
   std::map<const void*, Clock> flags;    // words that have been released
@@ -162,7 +163,8 @@ void count(Access access, const void* address, size_t bytes, Origin origin);
 void count_requests();  // of the running warp
 
 inline bool is_write(Access access) {
-  return access == Access::global_write || access == Access::shared_write || access == Access::atomic;
+  return access == Access::global_write || access == Access::shared_write ||
+         access == Access::atomic;
 }
 inline bool is_shared(Access access) {
   return access == Access::shared || access == Access::shared_write;

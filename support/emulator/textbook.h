@@ -133,6 +133,8 @@ using flash::emulated::__nanosleep, flash::emulated::__threadfence;
 using flash::emulated::__shfl_down_sync, flash::emulated::__shfl_up_sync;
 using flash::emulated::__shfl_sync, flash::emulated::__shfl_xor_sync;
 using flash::emulated::__syncthreads, flash::emulated::__syncwarp;
+using flash::emulated::__syncthreads_and, flash::emulated::__syncthreads_or;
+using flash::emulated::__syncthreads_count;
 
 // The judge runs one thread at a time, so these need only say that they are atomic.
 #define CUDA_ATOMIC(name, Types, update, ...)                                    \
@@ -156,6 +158,10 @@ CUDA_ATOMIC(atomicCAS, std::integral, old == expected ? value : old,
 // CUDA promises only that each element's addition is atomic.
 inline float2 atomicAdd(float2* address, float2 value) {
   return {atomicAdd(&address->x, value.x), atomicAdd(&address->y, value.y)};
+}
+inline float4 atomicAdd(float4* address, float4 value) {
+  return {atomicAdd(&address->x, value.x), atomicAdd(&address->y, value.y),
+          atomicAdd(&address->z, value.z), atomicAdd(&address->w, value.w)};
 }
 
 // ---- The runtime. Every call succeeds, because a failure ends the trial with its own message.

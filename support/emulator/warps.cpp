@@ -139,6 +139,13 @@ void __syncthreads(Site site) {
   if (!is_left_out(site)) arrive_at_barrier({line, whole_warp, site, CALLER}, 0, 0, true);
 }
 
+int __syncthreads_count(bool vote, Site site) {
+  int& votes = sm->votes[sm->barriers[0].generation];
+  votes += vote;
+  arrive_at_barrier({&kinds.vote, whole_warp, site, CALLER}, 0, 0, true);
+  return votes;
+}
+
 void __nanosleep(unsigned /*nanoseconds*/, Site site) {
   this_thread().meeting = {nullptr, 0, site, CALLER};
   wait_for("a flag in memory");

@@ -1,14 +1,11 @@
-// FlashAttention's backward pass on the tensor cores. Read flash.cu first.
-//
-// The forward kept only O and LSE, so each tile of P is computed again:
+// The `cuda` backward: the lesson backward.cu, for every dtype, head size and mask.
 //
 //   P  = exp(scale Q Kᵀ - LSE)      dS = P ∘ (dP - δ)       dQ = scale dS K
 //   dP = dO Vᵀ                      δ  = rowsum(dO ∘ O)     dK = scale dSᵀ Q        dV = Pᵀ dO
 //
-// dQ sums over the keys, while dK and dV sum over the rows, so there are two kernels, one for each
-// direction. Both compute P and dP, which makes seven matmuls where the paper's single pass has
-// five. In return each sum stays in one warp's registers from start to finish: there are no atomic
-// additions and no fp32 copy of dQ, and the gradients have the same bits on every run.
+// As in the lesson, dQ can have a kernel of its own, which makes seven matmuls and gives the same
+// bits on every run. The fused form has five: the kernel for dK and dV also multiplies dS by K, and
+// adds that atomically to sums in fp32. The first kernel then only prepares the rows.
 #include "support/gpu/fragment.cuh"
 #include "support/gpu/huge_rows.cuh"
 #include "support/gpu/launch.cuh"
@@ -42,7 +39,16 @@ struct alignas(Chunk) TwoRows {
 struct Backward : Gradients {
   Input o;
   TwoRows* stats;  // [batch, heads, seq / 2]: the first kernel leaves them for the second
-  float2* huge_rows;
+  HugeTable huge_rows;
+  float* sums;  // of dQ, in the fused form
+
+  // Each band of 16 rows is kept as it lies in a warp's registers, so every access is contiguous.
+  HOST_DEVICE static int bands(const Attention& p) { return ceil_div(p.seq, 128) * 8; }
+  template <int D>
+  DEVICE float* sum_at(const Problem& p, const Head& h, int row, int column = 0) const {
+    const int64_t band = (int64_t{h.batch} * p.heads + h.head) * bands(p) + row / 16;
+    return sums + band * 16 * D + 16 * column + lane();
+  }
 
   DEVICE TwoRows* stats_of(const Problem& p, const Head& h) const {
     return stats + (int64_t{h.batch} * p.heads + h.head) * ceil_div(p.seq, 2);
@@ -90,6 +96,7 @@ DEVICE LaneStats<Rows> find_stats(Tile<T, Rows, D>& dO, Tile<T, Rows, D>& O, con
   done_reading();
 
   LaneStats<Rows> mine;
+  float lse[Rows / 8];
   for_each(dots, [&](int r, int c) {
     if (row_of(r) == column_of(c)) mine.rows[r].delta = dots(r, c);
   });
@@ -98,15 +105,14 @@ DEVICE LaneStats<Rows> find_stats(Tile<T, Rows, D>& dO, Tile<T, Rows, D>& O, con
     const int row = first_row + row_of(r);
     const int64_t index = lse_index(p, h.batch, h.head, row);
     stats.delta = quad_sum(stats.delta);
-    const float lse = row < p.seq ? load_global(p.lse + index) : -INFINITY;
-    stats.lse2 = HugeRows::lse2(p, lse);
-    mine.any_huge |= __any_sync(all_lanes, HugeRows::includes(p, lse));
-    HugeRows(p, h, g.huge_rows).start(row, lse);
+    lse[r] = row < p.seq ? load_global(p.lse + index) : -INFINITY;
+    stats.lse2 = HugeRows::lse2(p, lse[r]);
     if (g.d_lse && stats.lse2 != INFINITY) stats.delta -= load_global(g.d_lse + index);
     if (row / 2 < ceil_div(p.seq, 2) && lane() % 4 == 0) {
       store_global(&g.stats_of(p, h)[row / 2].rows[row % 2], stats);
     }
   }
+  mine.any_huge = HugeRows(p, h, g.huge_rows).start(first_row, lse);
   return mine;
 }
 
@@ -130,6 +136,11 @@ __global__ void __launch_bounds__(max_threads)
   Step step = visible.next();
   if (step) fetch(shared.stages[0], step);
   const LaneStats<rows> stats = find_stats(dO, Q, p, g, work, row);  // O borrows Q's tile
+  if (g.sums) {  // in the fused form, the loop runs only to find the m and l of huge rows
+    float* sum = g.sum_at<D>(p, work, row);
+    for (int i = 0; i < rows * D && row < p.seq; i += warp_size) store_global(sum + i, 0);
+    if (!__syncthreads_or(stats.any_huge)) return;
+  }
   if (step) load_async(Q, query_matrix<T>(p.q, p, work), row, this_warp());
 
   Fragment<rows, D> dQ = {};
@@ -141,8 +152,10 @@ __global__ void __launch_bounds__(max_threads)
     if (next) fetch(shared.stages[stage ^ 1], next);
 
     Fragment<rows, Bc> P = multiply_transposed(Q, K);  // S = Q Kᵀ
-    if (step.partial) apply_mask<T>(P, p, work, step, row, step.tile * Bc);
-    if (stats.any_huge) HugeRows(p, work, g.huge_rows).absorb(P, dQ, opaque(row));
+    if (step.partial | stats.any_huge) {
+      apply_mask<T>(P, p, work, step, row, step.tile * Bc);
+      if (stats.any_huge) HugeRows(p, work, g.huge_rows).absorb(P, dQ, opaque(row));
+    }
     Fragment<rows, Bc> dS = multiply_transposed(dO, V);  // dP = dO Vᵀ
     stats.differentiate(P, dS, p.softmax_scale);         // turns S into P, and dP into dS
     multiply_add(dQ, dS, K);                             // dQ += dS K
@@ -156,17 +169,21 @@ __global__ void __launch_bounds__(max_threads)
 // ---- dK and dV: each warp owns some keys, and the block loops over the rows. All is transposed,
 // so that Pᵀ and dSᵀ come out of one matmul in the layout that the next one needs.
 
-template <class T, int D, int Br>
+// In the fused form, from head size 128, a team of two warps owns the same keys. Each works out Pᵀ
+// and dSᵀ for half of a step's rows, and adds up half of the columns of dK and dV.
+template <class T, int D, int Br, bool fused>
 struct KeyShared {
-  static constexpr int warp_rows = row_bytes<T, D> <= 128 ? 32 : 16;  // it has two sums to hold
-  static constexpr int step_size = Br;
+  static constexpr int team = fused && D >= 128 ? 2 : 1;
+  static constexpr int warp_rows = row_bytes<T, D> <= 128 * team ? 32 : 16;  // it holds two sums
+  static constexpr int step_size = Br, stage_count = !fused || D == 128 ? 2 : 1;
 
   struct Stage {
     Tile<T, Br, D> Q, dO;
     TwoRows stats[Br / 2];
-  } stages[2];
+  } stages[stage_count];
   struct {
     Tile<T, warp_rows, D> K, V;
+    std::conditional_t<fused, Tile<T, warp_rows, Br * team>, Chunk> handed;  // dSᵀ, and then Pᵀ
   } per_warp[max_warps];
 };
 
@@ -189,16 +206,23 @@ struct HeadStep : Step {
 };
 
 // The same tile of the block's next query head, or else the next visible tile of its first.
-DEVICE HeadStep next_step(HeadStep step, VisibleTiles& visible, const Head& first, int heads) {
-  if (step && ++step.head.head < first.head + heads) return step;
-  return {visible.next(), first};
+DEVICE HeadStep next_step(HeadStep step, VisibleTiles& visible, const Problem& p, const Backward& g,
+                          const Head& first) {
+  if (step && ++step.head.head < first.head + p.block_heads) return step;
+  const auto has_huge_rows = [&](int tile) {
+    return HugeRows(p, first, g.huge_rows).any_near(tile * p.Br, p.block_heads);
+  };
+  return {visible.next(has_huge_rows), first};
 }
 
-template <class T, class Stage>
+template <class T, int team, class Stage>
 DEVICE void fetch_rows(Stage& stage, const Problem& p, const Backward& g, HeadStep step) {
   const int row = step.tile * p.Br;
-  load_async(stage.Q, query_matrix<T>(p.q, p, step.head), row, whole_block());
-  load_async(stage.dO, query_matrix<T>(g.d_o, p, step.head), row, whole_block());
+  UNROLL for (int n = 0; n < 2; n += team) {  // a load has work for only four warps
+    const bool is_Q = (team == 1 ? n : warp() / max_warps) == 0;
+    load_async(is_Q ? stage.Q : stage.dO, query_matrix<T>(is_Q ? p.q : g.d_o, p, step.head), row,
+               team == 1 ? whole_block() : Loaders{warp() % max_warps, max_warps});
+  }
   if (threadIdx.x >= std::size(stage.stats)) return;
   const int pair = row / 2 + int(threadIdx.x);
   if (2 * pair < p.seq) {
@@ -208,59 +232,121 @@ DEVICE void fetch_rows(Stage& stage, const Problem& p, const Backward& g, HeadSt
   }
 }
 
-template <class T, int D, int Br>
-__global__ void __launch_bounds__(max_threads)
+// Each warp adds 32 rows and some columns of dS K, over all of the block's keys, to dQ's sums.
+template <int D, class Shared>
+DEVICE void add_to_dQ(Shared& shared, const Problem& p, const Backward& g, HeadStep step) {
+  constexpr int across = max_warps * Shared::team * 32 / Shared::step_size, columns = D / across;
+  const int row = warp() / across * 32, column = warp() % across * columns;
+  Fragment<32, columns> dQ = {};
+  UNROLL for (auto& [K, V, handed] : shared.per_warp) {
+    multiply_add_tiles</*transposed=*/true>(dQ, handed, row, K, column);
+  }
+  float* sum = g.sum_at<D>(p, step.head, step.tile * Shared::step_size + row, column);
+  UNROLL for (int i = 0; i < columns; i++) {
+    add_global(sum + i / (columns / 2) * 16 * D + i % (columns / 2) * warp_size, dQ.x[i]);
+  }
+}
+
+template <class T, int D, int Br, bool fused>
+__global__ void __launch_bounds__((max_threads * KeyShared<T, D, Br, fused>::team))
     key_gradients(const __grid_constant__ Problem p, const __grid_constant__ Backward g) {
-  using Shared = KeyShared<T, D, Br>;
-  constexpr int keys = Shared::warp_rows;
+  using Shared = KeyShared<T, D, Br, fused>;
+  constexpr int keys = Shared::warp_rows, team = Shared::team, stages = Shared::stage_count;
+  constexpr int rows = keys == 32 ? std::min(Br, 32) : Br / team;  // at a time, in the registers
+  constexpr int columns = D / team;
+  constexpr Masks masks = fused ? Masks::no_dense : Masks::all;
   Shared& shared = shared_memory<Shared>();
-  auto& [K, V] = shared.per_warp[warp()];
+  auto& [K, V, handed] = shared.per_warp[warp() / team];
+  const int half = warp() % team;
 
   const WorkTile work = p.work_tile(blockIdx.x);
-  const int key = work.tile * p.Bc + warp() * keys;
+  const int key = work.tile * p.Bc + warp() / team * keys;
 
   VisibleTiles visible(p, work);
-  HeadStep step = next_step({}, visible, work, p.block_heads);
+  HeadStep step = next_step({}, visible, p, g, work);
   if (step) {
-    load_async(K, key_matrix<T>(p.k, p, work), key, this_warp());
-    load_async(V, key_matrix<T>(p.v, p, work), key, this_warp());
-    fetch_rows<T>(shared.stages[0], p, g, step);
+    if (half == 0) load_async(K, key_matrix<T>(p.k, p, work), key, this_warp());
+    if (half == team - 1) load_async(V, key_matrix<T>(p.v, p, work), key, this_warp());
+    fetch_rows<T, team>(shared.stages[0], p, g, step);
   }
 
-  Fragment<keys, D> dK = {}, dV = {};
-  for (int stage = 0; step; stage ^= 1) {
+  Fragment<keys, columns> dK = {}, dV = {};
+  for (int stage = 0; step; stage ^= stages - 1) {
     wait_for_all_copies();
-    __syncthreads();  // this stage has arrived, and every warp is done with the other
+    __syncthreads();  // this stage has arrived, and every warp is done with the last step
     auto& [Q, dO, stats] = shared.stages[stage];
-    const HeadStep next = next_step(step, visible, work, p.block_heads);
-    if (next) fetch_rows<T>(shared.stages[stage ^ 1], p, g, next);
+    const HeadStep next = next_step(step, visible, p, g, work);
+    if (stages == 2 && next) fetch_rows<T, team>(shared.stages[stage ^ 1], p, g, next);
 
-    const HugeRows huge(p, step.head, g.huge_rows);
-    const bool found_huge = huge.lane_finds_one(step.tile * Br, Br);
-    Fragment<keys, Br> P = multiply_transposed</*mirrored=*/true>(K, Q);  // Sᵀ = K Qᵀ
-    if (step.partial) apply_mask_transposed<T>(P, p, step.head, step, step.tile * Br, key);
-    if (__any_sync(all_lanes, found_huge)) huge.subtract_from(P, opaque(step.tile * Br));
-    Fragment<keys, Br> dS = multiply_transposed(V, dO);  // dPᵀ = V dOᵀ
-    differentiate(P, dS, stats, p.softmax_scale);        // turns Sᵀ into Pᵀ, and dPᵀ into dSᵀ
-    multiply_add(dV, P, dO);                             // dV += Pᵀ dO
-    multiply_add(dK, dS, Q);                             // dK += dSᵀ Q
+    ROLLED for (int n = 0; n < Br / rows; n += team) {
+      const int piece = n + half, row = step.tile * Br + piece * rows;
+      auto &my_Q = Q.template piece<rows>(piece), &my_dO = dO.template piece<rows>(piece);
+      auto P = multiply_transposed</*mirrored=*/true>(K, my_Q);  // Sᵀ = K Qᵀ
+      if (step.partial) {
+        apply_mask_transposed<T, masks>(P, p, step.head, step, row, key);
+        if (step.huge) HugeRows(p, step.head, g.huge_rows).subtract_from(P, opaque(row));
+      }
+      auto dS = multiply_transposed(V, my_dO);                          // dPᵀ = V dOᵀ
+      differentiate(P, dS, stats + piece * rows / 2, p.softmax_scale);  // those become Pᵀ and dSᵀ
+      if constexpr (fused) put(handed, dS, piece * rows);
+      if constexpr (team == 1) {
+        multiply_add(dV, P, my_dO);  // dV += Pᵀ dO
+        multiply_add(dK, dS, my_Q);  // dK += dSᵀ Q
+      } else {
+        put(handed, P, Br + piece * rows);
+      }
+    }
+    if constexpr (team == 2) {
+      __syncthreads();  // all that is handed over is there
+      multiply_add_tiles</*transposed=*/false>(dV, handed, Br, dO, half * columns);
+      multiply_add_tiles</*transposed=*/false>(dK, handed, 0, Q, half * columns);
+    }
+    if constexpr (fused) {
+      if (team == 1 || stages == 1) __syncthreads();  // dSᵀ is there, and Q and dO are free
+      if (stages == 1 && next) fetch_rows<T, team>(shared.stages[0], p, g, next);
+      add_to_dQ<D>(shared, p, g, step);
+    }
     step = next;
   }
 
   dK *= p.scale;
   if (p.parts > 1) {  // other blocks had other query heads
-    store_part(p, work, Result::dK, key, dK);
-    store_part(p, work, Result::dV, key, dV);
-  } else {
-    store(key_matrix<T>(g.dk, p, work), key, dK, /*staging=*/K);
-    store(key_matrix<T>(g.dv, p, work), key, dV, /*staging=*/V);
+    store_part<keys>(p, work, Result::dK, key, dK, nullptr, half * columns);
+    store_part<keys>(p, work, Result::dV, key, dV, nullptr, half * columns);
+    return;
   }
+  if (fused) __syncthreads();  // every warp is done with this warp's K and V
+  auto& staging = reinterpret_cast<Tile<T, keys, columns>*>(&K)[half];
+  store(key_matrix<T>(g.dk, p, work).from_column(half * columns), key, dK, staging);
+  store(key_matrix<T>(g.dv, p, work).from_column(half * columns), key, dV, staging);
 }
 
-template <class T, int D, int Br>
-void run_key_gradients(const Attention& attention, const Backward& g, Call& call) {
-  const Problem p = launch_tiles<KeyShared<T, D, Br>>(key_gradients<T, D, Br>, {Loop::over_rows},
-                                                      attention, call, g);
+// The fused form ends with this. Each warp scales and rounds one band of the sums.
+template <class T, int D>
+__global__ void round_sums(const __grid_constant__ Problem p, const __grid_constant__ Backward g) {
+  const int band = int(blockIdx.x) * max_warps + warp(), head = band / g.bands(p);
+  const Head h = {head / p.heads, head % p.heads};
+  const int row = band % g.bands(p) * 16;
+  const float* sum = g.sum_at<D>(p, h, row);
+  Fragment<16, D> dQ;
+  UNROLL for (int i = 0; i < D / 2; i++) dQ.x[i] = p.scale * load_global(sum + i * warp_size);
+  store(query_matrix<T>(g.dq, p, h), row, dQ, shared_memory<Tile<T, 16, D>[max_warps]>()[warp()]);
+}
+
+template <class T, int D, int Br, bool fused>
+void run(const Attention& attention, Backward g, Call& call) {
+  using Shared = KeyShared<T, D, Br, fused>;
+  const int64_t bands = int64_t{attention.batch} * attention.heads * g.bands(attention);
+  if (fused) g.sums = call.take<float>(bands * 16 * D);
+  const Tiling whole_rows = {.loop = Loop::over_keys, .may_split = false};
+  launch_tiles<QueryShared<T, D>>(query_gradients<T, D>, whole_rows, attention, call, g);
+  const Tiling tiling = {.loop = Loop::over_rows, .team = Shared::team};
+  const Problem p =
+      launch_tiles<Shared>(key_gradients<T, D, Br, fused>, tiling, attention, call, g);
+  if constexpr (fused) {
+    const Grid grid = {bands / max_warps, max_threads, max_warps * sizeof(Tile<T, 16, D>)};
+    launch(round_sums<T, D>, grid, call, p, g);
+  }
   merge_parts(p, call, g.dk, g.dv);
 }
 
@@ -271,20 +357,19 @@ void backward(const Attention& attention, const Gradients& gradients, Call& call
     const Attention p = with_inputs_in_chunks<T>(attention, call);
     Backward g = {gradients, in_chunks<T>(view_as<const void>(p.o), p, p.heads, p.seq, call),
                   call.take<TwoRows>(size_t(p.batch) * p.heads * ceil_div(p.seq, 2)),
-                  call.take<float2>(size_t(p.batch) * p.heads * p.seq)};
+                  HugeTable::take(p, call)};
     g.d_o = in_chunks<T>(g.d_o, p, p.heads, p.seq, call);
-    Tiling whole_rows = {Loop::over_keys};
-    whole_rows.may_split = false;
-    launch_tiles<QueryShared<T, D>>(query_gradients<T, D>, whole_rows, p, call, g);
-
+    if constexpr (!is_fp32<T>) {
+      const bool fits = sizeof(KeyShared<T, D, 64, true>) <= shared_memory_limit(call);
+      const bool wanted = !g.deterministic && !has_dense_mask(p) && keys_per_row(p) > 128;
+      if (wanted && fits) return run<T, D, 64, true>(p, g, call);
+    }
     // Br, the rows in a step. A large one pays only where a warp has 16 keys and spare registers.
     constexpr int small = small_step<T, D>;
     constexpr int large = !is_fp32<T> && D > 64 && D <= 128 ? 64 : small;
-    if (suits<KeyShared<T, D, large>>(p.seq, call)) {
-      run_key_gradients<T, D, large>(p, g, call);
-    } else {
-      run_key_gradients<T, padded<D>, small>(p, g, call);
-    }
+    if (suits<KeyShared<T, D, large, false>>(p.seq, call))
+      return run<T, D, large, false>(p, g, call);
+    run<T, padded<D>, small, false>(p, g, call);
   });
 }
 

@@ -1,32 +1,13 @@
-// FlashAttention's forward pass on the tensor cores: O = softmax(scale Q Kᵀ) V, and each row's
-// log-sum-exp (LSE), which the backward pass needs.
+// The `cuda` forward: the lesson flash.cu, for every dtype, stride, head size and mask.
 //
 //   ./flash --backend cuda --seq 8192 --causal       on any GPU from sm_75 on
 //   ./flash --backend emulated --seq 256 --causal    this same source, with no GPU
 //
-// A block takes Br rows of Q and loops over the keys, Bc at a time. Its warps share each tile of K
-// and V, but every warp has rows of its own, so warps never exchange softmax statistics. S, P and O
-// stay in registers: the seq × seq_k matrix exists only one tile at a time.
-//
-//                 ┌────┬────┬────┬────┐
-//                 │ K₀ │ K₁ │ K₂ │ K₃ │  →  through shared memory, each followed by its V
-//        ┌───┐    ├────┼────┼────┼────┤     ┌───┐
-//   warp │ Q │    │done│ S  │    │    │     │ O │
-//   warp │ Q │    │done│ S  │    │    │     │ O │
-//        └───┘    └────┴────┴────┴────┘     └───┘
-//
-// Loads overlap arithmetic: V arrives during Q Kᵀ and the softmax, and the next K during P V.
-//
 // The file is compiled twice, for the GPU and for the emulator, and TARGET names which. In the
 // headers, DEVICE marks a function that a kernel calls, and UNROLL a loop that must be unrolled.
-#include "support/gpu/fragment.cuh"  // Fragment, in registers, and OnlineSoftmax
-#include "support/gpu/mask.cuh"      // apply_mask
-#include "support/gpu/matmul.cuh"    // multiply_transposed and multiply_add
-#include "support/gpu/problem.cuh"   // Problem, WorkTile and VisibleTiles
-#include "support/gpu/tile.cuh"      // Tile, in shared memory, with load_async and store
-
-// The main loop needs only the five above. These are for the launch and for decoding.
 #include "support/gpu/launch.cuh"
+#include "support/gpu/mask.cuh"
+#include "support/gpu/matmul.cuh"
 #include "support/gpu/split.cuh"
 
 namespace flash::TARGET {
@@ -69,7 +50,7 @@ __global__ void __launch_bounds__(max_threads, (blocks_per_sm<T, D>))
   VisibleTiles visible(p, work);
   Step step = visible.next();
   if (step) {
-    load_async(Q, query_matrix<T>(p.q, p, work), row, this_warp());
+    load_queries(Q, p, work, row);
     load_async(K, keys, step.tile * Bc, whole_block());
   }
 
@@ -93,14 +74,16 @@ __global__ void __launch_bounds__(max_threads, (blocks_per_sm<T, D>))
   softmax.normalize(O);  // O /= l
   // In decoding, several blocks share these rows' keys, and a later kernel merges their results.
   if (p.parts > 1) return store_part(p, work, Result::O, row, O, &softmax);
+  if (p.fold) return store_folded<T>(p, work, row, O, softmax);
   store_lse(p, work, row, softmax);
   store(query_matrix<T>(p.o, p, work), row, O, /*staging=*/Q);
 }
 
 template <class T, int D, int Bc>
 void run(const Attention& attention, Call& call) {
+  const Tiling tiling = {.loop = Loop::over_keys, .fold = fold_of(attention)};
   const Problem p =
-      launch_tiles<ForwardShared<T, D, Bc>>(attend<T, D, Bc>, {Loop::over_keys}, attention, call);
+      launch_tiles<ForwardShared<T, D, Bc>>(attend<T, D, Bc>, tiling, attention, call);
   merge_parts(p, call, p.o);
 }
 

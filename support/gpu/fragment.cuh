@@ -1,17 +1,5 @@
-// A fragment is a matrix of fp32 results in one warp's registers, spread over its 32 lanes as the
-// tensor cores leave it. `mma.sync` and `wgmma` agree on this layout, so support/hopper/ uses it too.
-//
-//          column   0   1     2   3     4   5     6   7     8   9
-//                ┌─────────┬─────────┬─────────┬─────────┬─────────
-//        row 0   │ lane 0  │ lane 1  │ lane 2  │ lane 3  │ lane 0     A row lives in four
-//                │ x0  x1  │ x0  x1  │ x0  x1  │ x0  x1  │ x4  x5     neighbouring lanes, a
-//        row 1   │ lane 4  │ lane 5  │ lane 6  │ lane 7  │ lane 4     "quad", so its maximum
-//          ⋮     │         │         │         │         │            or sum takes only two
-//        row 7   │ lane 28 │ lane 29 │ lane 30 │ lane 31 │ lane 28    shuffles.
-//                ├─────────┼─────────┼─────────┼─────────┼─────────
-//        row 8   │ lane 0  │ lane 1  │ lane 2  │ lane 3  │ lane 0     A lane has one row in every
-//          ⋮     │ x2  x3  │ x2  x3  │ x2  x3  │ x2  x3  │ x6  x7     8, and two columns in 8.
-//
+// A fragment is a matrix of fp32 results in one warp's registers, spread over its 32 lanes as
+// flash.cu draws it. `mma.sync` and `wgmma` agree on this layout, so support/hopper/ uses it too.
 // The online softmax, which works on fragments, is at the end of this file.
 #pragma once
 #include "support/gpu/gpu.cuh"

@@ -33,6 +33,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  bool early = false;  // on Hopper: see `wait_for_earlier_kernel`
 };
 
 }  // namespace flash

@@ -10,6 +10,18 @@
 
 namespace flash::TARGET {
 
+struct HugeTable {
+  float2* entries;  // [batch, heads, seq]
+  uint64_t*
+      flags;  // a byte for each 16 rows, which says whether any is huge, and so a word for 128
+
+  HOST_DEVICE static int words_in_head(const Attention& p) { return ceil_div(p.seq, 128); }
+  static HugeTable take(const Attention& p, Call& call) {
+    const size_t heads = size_t(p.batch) * p.heads;
+    return {call.take<float2>(heads * p.seq), call.take<uint64_t>(heads * words_in_head(p))};
+  }
+};
+
 // The table's entries for one head.
 class HugeRows {
  public:
@@ -20,13 +32,28 @@ class HugeRows {
     return includes(p, lse) ? 0 : lse_for_backward(lse) * log2_e;
   }
 
-  DEVICE HugeRows(const Problem& p, const Head& h, float2* table)
-      : p(p), lse(p.lse + lse_index(p, h.batch, h.head)), entries(table + (lse - p.lse)) {}
+  DEVICE HugeRows(const Problem& p, const Head& h, HugeTable table)
+      : p(p),
+        lse(p.lse + lse_index(p, h.batch, opaque(h.head))),
+        entries(table.entries + (lse - p.lse)),
+        flags(table.flags +
+              (int64_t{h.batch} * p.heads + opaque(h.head)) * table.words_in_head(p)) {}
 
   // ---- In the first kernel, where each quad has rows of its own
 
-  DEVICE void start(int row, float its_lse) const {
-    set(row, {includes(p, its_lse) ? -FLT_MAX : ordinary, 0});
+  // Takes the LSE of each of this lane's rows, and returns whether the warp has a huge one.
+  template <int lane_rows>
+  DEVICE bool start(int first_row, const float (&their_lse)[lane_rows]) const {
+    bool any = false;
+    UNROLL for (int r = 0; r < lane_rows; r++) {
+      any |= includes(p, their_lse[r]);
+      set(first_row + row_of(r), {includes(p, their_lse[r]) ? -FLT_MAX : ordinary, 0});
+    }
+    any = __any_sync(all_lanes, any);
+    if (const int band = first_row / 16 + lane(); lane() < lane_rows / 2 && 16 * band < p.seq) {
+      store_global(reinterpret_cast<uint8_t*>(flags) + band, any);
+    }
+    return any;
   }
 
   // Takes in a tile of scores: updates m and l, rescales dQ to match, and takes m off S.
@@ -68,11 +95,14 @@ class HugeRows {
 
   // ---- In the second, whose scores are transposed
 
-  // Whether this lane's share of some rows has a huge one.
-  DEVICE bool lane_finds_one(int first_row, int rows) const {
-    bool found = false;
-    for (int i = 0; i < rows; i += warp_size) found |= get(first_row + i + lane()).x != ordinary;
-    return found;
+  // Whether the 128 rows around this one have a huge one, in this head or the next few.
+  DEVICE bool any_near(int row, int heads = 1) const {
+    const int spare_bytes = std::max(row / 128 * 8 + 8 - ceil_div(p.seq, 16), 0);  // not written
+    uint64_t found = 0;
+    ROLLED for (int n = 0; n < heads; n++) {
+      found |= load_global(flags + int64_t{n} * HugeTable::words_in_head(p) + row / 128);
+    }
+    return found << 8 * spare_bytes;
   }
 
   // Takes m and log l off Sᵀ.
@@ -99,6 +129,7 @@ class HugeRows {
   const Problem& p;
   const float* lse;
   float2* entries;
+  uint64_t* flags;
 };
 
 }  // namespace flash::TARGET

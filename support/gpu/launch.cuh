@@ -1,4 +1,4 @@
-// The host's side of flash.cu and backward.cu: which compiled kernel runs a problem, in blocks of
+// The host's side of forward.cu and backward.cu: which compiled kernel runs a problem, in blocks of
 // how many warps, and on which copy of its inputs.
 #pragma once
 #include <cstddef>
@@ -64,12 +64,13 @@ Problem launch_tiles(Kernel kernel, Tiling tiling, const Attention& attention, C
                      const Arguments&... arguments) {
   constexpr int warps_at_once = 1024;  // fixed, so that sums are split alike on every card
   const bool owns_rows = tiling.loop == Loop::over_keys;
-  const int warps = choose_warps<Shared>(owns_rows ? attention.seq : attention.seq_k, call);
+  const int length = owns_rows ? rows_to_cover(attention, tiling.fold) : attention.seq_k;
+  const int warps = choose_warps<Shared>(length, call);
   tiling.Br = owns_rows ? warps * Shared::warp_rows : Shared::step_size;
   tiling.Bc = owns_rows ? Shared::step_size : warps * Shared::warp_rows;
-  tiling.blocks_at_once = warps_at_once / warps;
+  tiling.blocks_at_once = warps_at_once / (warps * tiling.team);
   const Problem p = prepare_problem(attention, tiling, call);
-  const Grid grid = {p.work_tiles, warps * warp_size, shared_bytes<Shared>(warps)};
+  const Grid grid = {p.work_tiles, warps * tiling.team * warp_size, shared_bytes<Shared>(warps)};
   launch(kernel, grid, call, p, arguments...);
   return p;
 }

@@ -44,9 +44,9 @@ DEVICE int last_key(const auto& shape, int row) {
 
 template <int Rows, int N>
 DEVICE void hide_by_shape(Fragment<Rows, N>& S, const auto& shape, Corner<false> at) {
-  if (last_key(shape, at.row) >= at.key + N - 1) return;
+  if (last_key(shape, at.row & shape.row_mask) >= at.key + N - 1) return;
   UNROLL for (int r = 0; r < S.lane_rows; r++) {
-    const int last = last_key(shape, at.row + row_of(r)) - at.key - column_of(0);
+    const int last = last_key(shape, (at.row + row_of(r)) & shape.row_mask) - at.key - column_of(0);
     UNROLL for (int c = 0; c < S.lane_columns; c++) {
       if (column_offset(c) > last) S(r, c) = -INFINITY;
     }
@@ -77,10 +77,13 @@ DEVICE void hide(Fragment<Rows, N>& S, const Problem& p, const Head& h, Corner<f
   constexpr int across = ceil_div(N, 64), words = Rows / 16 * across;
   uint32_t bits[words];
   UNROLL for (int n = 0; n < words; n++) {
-    const int row = at.row + n / across * 16, key = std::min(n % across * 64 + 2 * lane(), N - 2);
+    const int row = (at.row + n / across * 16) & p.row_mask;
+    const int key = std::min(n % across * 64 + 2 * lane(), N - 2);
     const HiddenRows* keys = ranges_at(p, h, at.key) + key;
-    bits[n] = transpose_bits((hidden_bits(load_global(keys), row) & 0xffff) |
-                             hidden_bits(load_global(keys + 1), row) << 16);
+    const uint32_t word = (hidden_bits(load_global(keys), row) & 0xffff) |
+                          hidden_bits(load_global(keys + 1), row) << 16;
+    // Where 16 rows hold several folded heads, the first head's bits are copied to the others.
+    bits[n] = transpose_bits((word & p.fold_bits) * p.fold_copies);
   }
   UNROLL for (int n = 0; n < words; n++) {
     if (!__any_sync(all_lanes, bits[n])) continue;

@@ -1,19 +1,6 @@
 // The two matmuls that attention is made of, each done by one warp on the tensor cores.
-//
-// One `mma` adds A (16 × 16) times B (16 × 8) to a 16 × 8 slice of a fragment. Its operands are
-// made of 8 × 8 pieces. A piece is one register, in which lane 4 r + c has two neighbours of row r:
-//
-//          a piece              A: 4 registers       Bᵀ: 2 registers       the result
-//      k  0 1 2 3 4 5 6 7        k 0-7  8-15           k 0-7  8-15           n 0-7
-//   row 0 │ 0 │ 1 │ 2 │ 3 │     ┌─────┬─────┐         ┌─────┬─────┐        ┌───────┐
-//   row 1 │ 4 │ 5 │ 6 │ 7 │ 0-7 │ a0  │ a2  │   n 0-7 │ b0  │ b1  │    0-7 │ x0 x1 │
-//     ⋮       (lanes)           ├─────┼─────┤         └─────┴─────┘        ├───────┤
-//   row 7 │28 │29 │30 │31 │ 8-15│ a1  │ a3  │                          8-15│ x2 x3 │
-//                               └─────┴─────┘                              └───────┘
-//
-// On a first reading, take T to be 16 bits: all that speaks of corrections or short sums is for
-// fp32. Two results side by side have the layout of one A, so P goes from one matmul into the next
-// without leaving its registers. With fp32, a register holds one element and k runs to 8.
+// flash.cu draws an `mma`'s operands. With fp32, a register holds one element and k runs to 8, and
+// all that speaks of corrections or short sums is for that.
 #pragma once
 #include "support/gpu/tile.cuh"
 
@@ -136,6 +123,26 @@ DEVICE void multiply_add(Fragment<Rows, D>& C, const Fragment<Rows, N>& P, Tile<
         }
       }
     });
+  }
+}
+
+// C += A B, or Aᵀ B from A's column `a_column` on, for N of B's columns from `b_column` on. Both
+// are tiles of a 16-bit T, and the sum has as many terms as B has rows.
+template <bool transposed, class T, int Rows, int N, int Terms, int D>
+DEVICE void multiply_add_tiles(Fragment<Rows, N>& C, auto& A, int a_column, Tile<T, Terms, D>& B,
+                               int b_column) {
+  UNROLL for (int k = 0; k < Terms; k += 16) {
+    Operand a[Rows / 16], b;
+    UNROLL for (int m = 0; m < Rows / 16; m++) {
+      const int down = lane() % 8 + lane() / 16 * 8, across = a_column / 8 + lane() / 8 % 2;
+      load_matrices<transposed>(
+          a[m], transposed ? A.at(k, 2 * m, down, across)
+                           : A.at(16 * m, (a_column + k) / 8, lane() % 16, lane() / 16));
+    }
+    UNROLL for (int n = 0; n < N; n += 16) {
+      load_matrices<true>(b, B.at(k, n / 8, lane() % 16, b_column / 8 + lane() / 16));
+      accumulate<T>(C, n, a, b);
+    }
   }
 }
 

@@ -233,21 +233,23 @@ int64_t loop_bytes(const Problem& p, const Tiling& tiling) {
 // How many blocks share a main loop. None is left with so little that merging would cost more.
 int count_parts(const Problem& p, const Tiling& tiling) {
   constexpr int fewest_rows = 512;
-  constexpr int64_t cache_bytes = 16 << 20;
+  constexpr int64_t cache_bytes = 4 << 20;
   if (!tiling.may_split) return 1;
   if (p.loop == Loop::over_keys) {
-    const int64_t wanted = tiling.blocks_at_once / (int64_t{p.batch} * p.heads * p.strips);
+    const int heads = p.fold ? p.kv_heads : p.heads;
+    const int64_t wanted = tiling.blocks_at_once / (int64_t{p.batch} * heads * p.strips);
     const int fewest_keys = std::clamp(p.seq_k / 8, 256, 512);
     const int most = has_few_rows(p) ? std::max(p.seq_k / fewest_keys, 1) : 1;
     return int(std::clamp<int64_t>(wanted, 1, most));
   }
-  const int64_t strips = int64_t{p.batch} * p.kv_heads * p.strips,
-                enough = 3 * tiling.blocks_at_once;
-  if (tiling.sum_bytes) {  // parts take no more memory here, and a block's heads must share L2
-    return strips < enough || p.group * loop_bytes(p, tiling) > cache_bytes ? p.group : 1;
-  }
+  const int64_t strips = int64_t{p.batch} * p.kv_heads * p.strips;
+  // Parts that are added up as they go take no more memory, but a block's heads must share L2.
+  const auto wants_more = [&](int parts) {
+    const bool fits = !tiling.sum_bytes || p.group / parts * loop_bytes(p, tiling) <= cache_bytes;
+    return 2 * strips * parts < 5 * tiling.blocks_at_once || !fits;
+  };
   int parts = 1;
-  for (int more = 2; more <= p.group && strips * parts < enough; more++) {
+  for (int more = 2; more <= p.group && wants_more(parts); more++) {
     if (p.group % more == 0 && int64_t{p.group / more} * p.seq >= fewest_rows) parts = more;
   }
   return parts;
@@ -277,7 +279,12 @@ void check_sequences(const Attention& p, Call& call, const Gradients& g) {
 Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   Problem p = {attention, tiling.loop, tiling.Br, tiling.Bc};
   const bool over_keys = p.loop == Loop::over_keys;
-  p.row_tiles = ceil_div(p.seq, p.Br);
+  p.fold = tiling.fold;
+  p.row_mask = p.fold - 1;
+  const uint32_t period = (1U << std::min(p.fold ? p.fold : 16, 16)) - 1;
+  p.fold_bits = period | period << 16;
+  p.fold_copies = 0xffff / period;
+  p.row_tiles = ceil_div(rows_to_cover(p, p.fold), p.Br);
   p.key_tiles = ceil_div(p.seq_k, p.Bc);
   p.strips = over_keys ? p.row_tiles : p.key_tiles;
   if (tiling.by_sequence) p.strips = p.seq / p.Br + p.sequences + 2;  // see `find_sequence`
@@ -286,14 +293,17 @@ Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   p.group = p.heads / p.kv_heads;
   p.parts = count_parts(p, tiling);
   p.block_heads = over_keys ? 1 : p.group / p.parts;
+  // If that still leaves half of the GPU idle, a kernel that adds up its parts splits the rows too.
+  const int64_t spare = tiling.blocks_at_once / (int64_t{p.batch} * p.heads * p.strips);
+  const int row_parts = tiling.sum_bytes ? std::max(std::min(int(spare), p.steps / 4), 1) : 1;
+  p.parts *= row_parts;
   const PartsShape shape(p);
-  p.heads_in_batch = shape.heads * p.parts;
+  p.heads_in_batch = (p.fold ? p.kv_heads : shape.heads) * p.parts;
   const int64_t work_tiles = int64_t{p.batch} * p.heads_in_batch * p.strips;
   if (work_tiles > max_length) call.fail(Status::bad_input, "over 2^30 tiles: split the batch");
   p.work_tiles = int(work_tiles);
-  if (p.parts > 1) {
-    p.kept_parts = tiling.sum_bytes ? 1 : p.parts;
-    const size_t rows = shape.all_rows(p.batch) * p.kept_parts;
+  if (p.parts > 1 && !tiling.sum_bytes) {
+    const size_t rows = shape.all_rows(p.batch) * p.parts;
     p.part_sums = call.take<float>(rows * shape.columns);
     if (over_keys) p.part_softmax = call.take<float2>(rows);
   }
@@ -306,7 +316,7 @@ Problem prepare_problem(const Attention& attention, Tiling tiling, Call& call) {
   // Keys run from the first and rows from the last. Those ends of the causal triangle are common to
   // all blocks, which then read the same tiles at the same time. But a bias for each head and key
   // is usually ALiBi, and then starting from the last key meets the largest scores first.
-  p.stride = !over_keys ? -1 : has_alibi(p) ? -p.parts : p.parts;
+  p.stride = !over_keys ? -row_parts : has_alibi(p) ? -p.parts : p.parts;
   if (!tiling.by_sequence) write_tables(p, call);
   p.only_shape = !p.mask_scales && !p.tables.count();
   p.mixed_heads = count_mixed_heads(p, tiling);

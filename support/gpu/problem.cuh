@@ -56,9 +56,15 @@ struct Problem : Attention {
   int stride;         // from one tile of a block's loop to the next: 1, `parts`, or minus either
 
   int parts;         // how many blocks share a strip's main loop: see split.cuh
-  int kept_parts;    // as many, or 1 if the kernel adds its parts together as it goes
   float* part_sums;  // their O, or their dK and dV
   float2* part_softmax;
+
+  // With few rows, as in decoding, the query heads that share a kv head are folded into one, so
+  // that K and V are read once for them all. Each gets `fold` rows of it, a power of two, or else
+  // 0.
+  int fold;
+  int row_mask;                     // takes a folded row to its own head's: fold - 1
+  uint32_t fold_bits, fold_copies;  // see `hide`
 
   int group;           // query heads for each kv head
   int block_heads;     // query heads that one work tile covers
@@ -95,7 +101,8 @@ struct Problem : Attention {
     const int b = by_head ? flat_head % batch : flat_head / heads_in_batch;
     const int n = by_head ? flat_head / batch : flat_head % heads_in_batch;
     const int part = parts > 1 ? n % parts : 0;  // division is slow, and seldom needed here
-    const int head = loop == Loop::over_keys && parts > 1 ? n / parts : n * block_heads;
+    const int own = (std::abs(stride) > 1 ? n / std::abs(stride) : n) * block_heads;
+    const int head = fold ? own * group : own;
     const Head h = head_at(b, head);
     Strip strip = as_if_causal(rank);
     if (tables.orders) strip = load_global(order(h.table, /*sorted=*/past >= 0) + rank);
@@ -107,6 +114,16 @@ struct Problem : Attention {
     const int table =
         (tables.batches > 1 ? b : 0) * tables.heads + (tables.heads > 1 ? kv_head : 0);
     return {b, head, kv_head, table};
+  }
+
+  // Where a row of a work tile belongs. One that only pads the fold gets a `row` of seq or more.
+  struct Place {
+    int head, row;
+  };
+  DEVICE Place unfold(const Head& h, int row) const {
+    if (!fold) return {h.head, row};
+    const int n = row >> (__ffs(fold) - 1);
+    return {h.head + n, n < group ? row & row_mask : seq};
   }
 
   DEVICE Strip as_if_causal(int rank) const {
@@ -142,6 +159,7 @@ struct Problem : Attention {
       keys.add(hidden_by_shape(*this, key_tile * Bc + Bc - 1));
     }
     const int row = first_row + row_tile * Br;
+    if (fold) return keys.seen_from({0, seq});
     return keys.seen_from({std::max(row, 0), std::min(row + Br, seq)});
   }
 };
@@ -151,6 +169,7 @@ struct Step {
   int tile = -1;
   bool partial = false;  // the tile must go through `apply_mask`
   bool dense = false;    // which must read a dense mask's values
+  bool huge = false;     // and then through `HugeRows`
   DEVICE explicit operator bool() const { return tile >= 0; }
 };
 
@@ -158,31 +177,44 @@ struct Step {
 // classify 32 tiles at a time, so a long hidden stretch costs almost nothing.
 class VisibleTiles {
  public:
-  DEVICE VisibleTiles(const Problem& p, const WorkTile& work) : p(p), work(work) {
+  // After its first tile, a loop may `jump` over some others, which then come last.
+  DEVICE VisibleTiles(const Problem& p, const WorkTile& work, int jump = 0)
+      : p(p), work(work), jump(jump) {
     first = p.stride > 0 ? work.begin : work.end - 1;  // some loops run backwards: see prepare.cu
-    // If the keys are split among blocks, tile n goes to part n % parts, so move on to this part's.
+    // If the loop is split among blocks, tile n goes to part n % parts, so move on to this part's.
     const int parts = std::abs(p.stride);
-    if (parts > 1) first += (work.part - first % parts + p.stride) % parts;
+    if (parts > 1) first += (work.part % parts - first % parts + p.stride) % parts;
     first -= warp_size * p.stride;  // since `next` begins by moving on
   }
 
-  DEVICE Step next() {
+  // A loop over the rows also gives a function that says which tiles have huge ones.
+  template <class Function = std::nullptr_t>
+  DEVICE Step next(Function has_huge_rows = nullptr) {
     while (visible == 0) {
       first += warp_size * p.stride;
       if (!in_strip(first)) return {};
-      const Step mine = classify(first + lane() * p.stride);
+      const Step mine = classify(tile_at(first + lane() * p.stride));
       visible = __ballot_sync(all_lanes, bool(mine));
-      partial = __ballot_sync(all_lanes, mine.partial);
+      if constexpr (!std::is_null_pointer_v<Function>) {
+        huge = __ballot_sync(all_lanes, mine && has_huge_rows(mine.tile));
+      }
+      partial = __ballot_sync(all_lanes, mine.partial) | huge;
       dense = __ballot_sync(all_lanes, mine.dense);
     }
     const int bit = __ffs(int(visible)) - 1;
     visible &= visible - 1;
     const bool all_biased = p.tables.key_bias && !p.tables.summaries;
-    return {first + bit * p.stride, (partial >> bit & 1) || all_biased, bool(dense >> bit & 1)};
+    return {tile_at(first + bit * p.stride), (partial >> bit & 1) || all_biased,
+            bool(dense >> bit & 1), bool(huge >> bit & 1)};
   }
 
  private:
   DEVICE bool in_strip(int tile) const { return work.begin <= tile && tile < work.end; }
+
+  DEVICE int tile_at(int place) const {
+    if (jump == 0 || place == work.begin || place >= work.end) return place;
+    return place + jump < work.end ? place + jump : place + jump - (work.end - work.begin - 1);
+  }
 
   DEVICE Step classify(int tile) const {
     if (!in_strip(tile)) return {};
@@ -198,8 +230,8 @@ class VisibleTiles {
 
   const Problem& p;
   const WorkTile& work;
-  int first;                                     // the tile that bit 0 of these three describes
-  uint32_t visible = 0, partial = 0, dense = 0;  // visited tiles are cleared from `visible`
+  int jump, first;  // the place that bit 0 of these four describes
+  uint32_t visible = 0, partial = 0, dense = 0, huge = 0;  // visited tiles leave `visible`
 };
 
 // Tokens after the last packed sequence may hold anything, even NaN, so they are loaded as zeros.
@@ -217,16 +249,33 @@ inline bool has_dense_mask(const Attention& p) { return has_dense_bias(p) || is_
 inline bool has_odd_scale(const Attention& p) { return !(p.scale > 0x1p-60F && p.scale < 0x1p60F); }
 inline bool has_few_rows(const Attention& p) { return p.seq <= p.seq_k / 8; }
 
+// How many keys an average row sees, as far as the host can tell.
+inline int keys_per_row(const Attention& p) {
+  const int keys = p.causal ? p.seq_k - std::min(p.seq, p.seq_k) / 2 : p.seq_k;
+  return p.cu_seqlens_k ? keys / p.sequences : keys;
+}
+
+// The forward's `fold`. A mask that differs from one query head to the next rules it out.
+inline int fold_of(const Attention& p) {
+  const bool suits = p.heads > p.kv_heads && p.seq <= 64 && has_few_rows(p) && !p.cu_seqlens_q;
+  return suits && !has_dense_mask(p) && !has_alibi(p) ? int(std::bit_ceil(unsigned(p.seq))) : 0;
+}
+// How many rows the tiles of one head must cover.
+inline int rows_to_cover(const Attention& p, int fold) {
+  return fold ? p.heads / p.kv_heads * fold : p.seq;
+}
+
 // What prepare.cu needs to know of a kernel.
 struct Tiling {
   Loop loop;
   int Br, Bc;
   int blocks_at_once;         // on the whole GPU, roughly
-  int sum_bytes = 0;          // for each element of Q that the kernel adds to in global memory
+  int sum_bytes = 0;          // for each element of Q, if the kernel adds up its parts in memory
   bool may_split = true;      // whether the kernel can store a part of a result
+  int fold = 0;               // see Problem
+  int team = 1;               // warps that own the same rows or keys
   int tiles_to_even_out = 4;  // how many work tiles of falling length each block should end with
-  bool by_sequence =
-      false;  // whether packed sequences start new tiles: see support/hopper/sequences.cuh
+  bool by_sequence = false;   // whether each packed sequence starts a new tile
 };
 
 // Takes the workspace for the tables and the parts, and starts the kernels that fill the tables.

@@ -1,6 +1,7 @@
 // The GPU itself, in thin wrappers: each PTX instruction that the kernels use, and the launch.
 // Included through gpu.cuh. The emulator runs these same instructions.
 #pragma once
+#include <atomic>
 #include <climits>
 
 #include "support/gpu/gpu.cuh"
@@ -56,6 +57,15 @@ template <class T>
 DEVICE void store_shared(T* to, std::type_identity_t<T> value) {
   COUNT(shared_write, to);
   *to = value;
+}
+
+DEVICE void add_global(float* to, float value) {
+  COUNT(global_write, to);
+#ifdef __CUDACC__
+  atomicAdd(to, value);
+#else
+  std::atomic_ref(*to) += value;
+#endif
 }
 
 // PTX names a place in shared memory by a 32-bit offset.
@@ -224,10 +234,14 @@ void start_grid(void (*kernel)(Parameters...), Grid grid, Call& call,
     const auto attribute = cudaFuncAttributeMaxDynamicSharedMemorySize;
     check(cudaFuncSetAttribute(kernel, attribute, int(shared_memory_limit(call))), call);
   }
+  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {.gridDim = unsigned(grid.blocks),
                                      .blockDim = unsigned(grid.threads),
                                      .dynamicSmemBytes = grid.shared_bytes,
-                                     .stream = static_cast<cudaStream_t>(call.launch.stream)};
+                                     .stream = static_cast<cudaStream_t>(call.launch.stream),
+                                     .attrs = &early,
+                                     .numAttrs = grid.early};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), call);
 }
 #else

@@ -22,7 +22,7 @@ __global__ void merge(const __grid_constant__ Problem p, Output o_or_dk, Output 
   const int fours = shape.columns / 4, column = int(index % fours) * 4;
   const int64_t row = index / fours;
   const int first = lane() % lanes;
-  const int count = row < shape.all_rows(p.batch) ? p.kept_parts : 0;  // spare lanes only shuffle
+  const int count = row < shape.all_rows(p.batch) ? p.parts : 0;  // spare lanes only shuffle
   const auto* parts = reinterpret_cast<const float4*>(p.part_sums);
 
   // This is the online softmax once more, so that the parts are read in one pass. A gradient's
@@ -70,7 +70,7 @@ void merge_parts(const Problem& p, Call& call, const Output& first, const Output
   if (p.parts == 1) return;
   constexpr int threads = 256;
   const bool is_O = p.loop == Loop::over_keys;
-  const int wanted = is_O ? ceil_div(p.kept_parts, parts_a_lane) : 1;
+  const int wanted = is_O ? ceil_div(p.parts, parts_a_lane) : 1;
   const int lanes = int(std::bit_ceil(unsigned(std::min(wanted, warp_size))));
   const PartsShape shape(p);
   const int64_t fours = shape.all_rows(p.batch) * shape.columns / 4;

@@ -25,39 +25,44 @@ struct PartsShape {
 };
 
 // Where a row of this block's part is kept, counted in rows.
-DEVICE int64_t part_index(const Problem& p, const WorkTile& work, Result which, int row) {
+DEVICE int64_t part_index(const Problem& p, const WorkTile& work, Result which, Problem::Place at) {
   const PartsShape shape(p);
   const unsigned batch = int(which) * p.batch + work.batch;
-  const unsigned head =
-      batch * shape.heads + (p.loop == Loop::over_keys ? work.head : work.kv_head);
-  return (int64_t{head} * shape.rows + row) * p.kept_parts + std::min(work.part, p.kept_parts - 1);
-}
-
-// Calls write(address, value) for each pair of a warp's elements, in the rows from `first_row` on.
-template <int Rows, int D, class Write>
-DEVICE void write_part(const Problem& p, const WorkTile& work, Result which, int first_row,
-                       const Fragment<Rows, D>& X, Write write) {
-  const PartsShape shape(p);
-  UNROLL for (int r = 0; r < X.lane_rows; r++) {
-    const int row = first_row + row_of(r);
-    if (row >= shape.rows) continue;
-    float* line = p.part_sums + part_index(p, work, which, row) * shape.columns;
-    UNROLL for (int c = 0; c < X.lane_columns; c += 2) {
-      if (column_of(c) >= p.dim) continue;
-      write(reinterpret_cast<float2*>(line + column_of(c)), float2{X(r, c), X(r, c + 1)});
-    }
-  }
+  const unsigned head = batch * shape.heads + (p.loop == Loop::over_keys ? at.head : work.kv_head);
+  return (int64_t{head} * shape.rows + at.row) * p.parts + work.part;
 }
 
 // Stores a warp's part of a result. A part of O needs its softmax's m and l too.
 template <int Rows, int D>
 DEVICE void store_part(const Problem& p, const WorkTile& work, Result which, int first_row,
-                       const Fragment<Rows, D>& X, const OnlineSoftmax<Rows>* softmax = nullptr) {
-  write_part(p, work, which, first_row, X, [](float2* to, float2 pair) { store_global(to, pair); });
+                       const Fragment<Rows, D>& X, const OnlineSoftmax<Rows>* softmax = nullptr,
+                       int first_column = 0) {
+  const PartsShape shape(p);
   UNROLL for (int r = 0; r < X.lane_rows; r++) {
-    const int row = first_row + row_of(r);
-    if (!softmax || row >= p.seq) continue;
-    store_global(p.part_softmax + part_index(p, work, which, row), {softmax->m[r], softmax->l[r]});
+    const Problem::Place at = p.unfold(work, first_row + row_of(r));
+    if (at.row >= shape.rows) continue;
+    const int64_t index = part_index(p, work, which, at);
+    if (softmax) store_global(p.part_softmax + index, {softmax->m[r], softmax->l[r]});
+    float* line = p.part_sums + index * shape.columns + first_column;
+    UNROLL for (int c = 0; c < X.lane_columns; c += 2) {
+      if (first_column + column_of(c) >= p.dim) continue;
+      store_global(reinterpret_cast<float2*>(line + column_of(c)), {X(r, c), X(r, c + 1)});
+    }
+  }
+}
+
+// Stores a warp's folded rows of O, with their LSE, where they belong.
+template <class T, int Rows, int D>
+DEVICE void store_folded(const Problem& p, const Head& h, int first_row, const Fragment<Rows, D>& O,
+                         const OnlineSoftmax<Rows>& softmax) {
+  UNROLL for (int r = 0; r < O.lane_rows; r++) {
+    const auto [head, row] = p.unfold(h, first_row + row_of(r));
+    if (row >= p.seq) continue;
+    store_global(p.lse + lse_index(p, h.batch, head, row), p.lse_of(softmax.m[r], softmax.l[r]));
+    UNROLL for (int c = 0; c < O.lane_columns; c++) {
+      T* element = address<T>(p.o, h.batch, head, row, column_of(c));
+      if (column_of(c) < p.dim) store_global(element, round_to<T>(O(r, c)));
+    }
   }
 }
 

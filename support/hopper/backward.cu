@@ -53,6 +53,8 @@ struct KeyGradients {
       Accumulator<Br> dP;
       start_multiply_transposed<D>(dP, V, dO());  // dPᵀ = V dOᵀ
       start_multiply_add<Br>(dV, P, dO());        // dV += Pᵀ dO
+      // This reads P while that matmul does too, which PTX leaves undefined. It relies on wgmma
+      // never writing its A registers, as on the H100 and H200. Waiting costs 3.5% at dim 64.
       const Rounded<T, Br> dS = differentiate<1>(P, dP);
       if constexpr (fused) hand_over(dS);
       start_multiply_add<Br>(dK, dS, Q());  // dK += dSᵀ Q
@@ -108,17 +110,14 @@ struct KeyGradients {
   DEVICE Rounded<T, Br> recompute_P(const auto& K) {
     Accumulator<Br> S;
     start_multiply_transposed<D>(S, K, Q());
-    const PackedStep packed = block.schedule.step(t);
-    const Step step = packed.step();
+    const Step step = block.schedule.step(t).step();
     const ColumnValues<early> lse(block.lse2[t % stages] + first_stat);
     wait_for<0>(S);
     if (step.partial) {
       const int first_key = block.schedule.work(n).tile * Bc + warp_key();
       const Head h = block.head_of(n, t);
       block.staging.template mask<true>(S, a.p, h, step, step.tile * Br, first_key);
-      if (packed.has_huge_rows()) {
-        HugeRows(a.p, h, a.stats.huge_rows).subtract_from(S, step.tile * Br);
-      }
+      if (step.huge) HugeRows(a.p, h, a.stats.huge_rows).subtract_from(S, step.tile * Br);
     }
     if (!wide) exp_unit.wait_turn();
     for_each(S, [&](int r, int c) {
@@ -151,8 +150,8 @@ struct KeyGradients {
     const WorkTile& work = block.schedule.work(n);
     const int first = work.tile * Bc + warp_key();
     if (which == Result::dK) sum *= a.p.scale;
-    const auto add = [](float2* to, float2 pair) { atomicAdd(to, pair); };
-    if (a.p.parts > 1 && fused) return write_part(a.p, work, which, first, sum, add);
+    const int head = work.batch * a.p.kv_heads + work.kv_head;
+    if (a.p.parts > 1 && fused) return a.key_sums.add(sum, which, head, first);
     if (a.p.parts > 1) return store_part(a.p, work, which, first, sum);
     block.staging.write(sum, which == Result::dK ? a.dk : a.dv, {work.batch, work.kv_head, first});
   }
@@ -215,6 +214,7 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
     publish_shared_stores();
   }
   __syncthreads();
+  wait_for_earlier_kernel();
   // Each warpgroup's registers for one thread. With four warpgroups they add up to 512 at most.
   constexpr int producer_registers = fused && D >= 96 ? 32 : 40;
   constexpr int consumer_registers = !fused ? 232 : D == 128 ? 208 : 200;
@@ -224,7 +224,7 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
     if (uniform(warp()) == 0) block.produce(a);
     // Even the first work tile comes from the counter, so no block waits for one yet to start.
     const auto next_index = [&](int /*n*/) { return take_next(a.sums.counters); };
-    if (uniform(warp()) == 1) block.schedule.write(a.p, next_index, a.stats.huge_rows);
+    if (uniform(warp()) == 1) block.schedule.write(a.p, next_index, &a.stats.huge_rows);
     if constexpr (fused) a.sums.template roll<T>(a.p, a.dq);
   } else if (role <= Block::consumers) {
     raise_registers<consumer_registers>();
@@ -237,12 +237,16 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
   }
 }
 
-// Before the fused form, each warp takes 16 rows: it finds their statistics and zeroes their sums.
+// Before the fused form, each warp takes a band of 16 rows: it finds their statistics and zeroes
+// their sums, and those of 16 keys.
 constexpr int band_warps = 4;
 template <class T, int D>
 __global__ void prepare(const __grid_constant__ KeyArguments<D> a) {
   const RollingSums<D>& sums = a.sums;
+  let_next_kernel_start();
   const int band = int(blockIdx.x) * band_warps + warp(), head = band / sums.bands;
+  if (band < a.key_sums.all_bands()) clear_band<D>(a.key_sums.at(band));
+  if (head >= a.p.batch * a.p.heads) return;
   if (band < sums.counters_needed()) sums.counters[band] = 0;
   if (head < sums.window * sums.group) clear_band<D>(sums.at(0, band));
   const Coordinates rows = {head / a.p.heads, head % a.p.heads, band % sums.bands * 16};
@@ -250,19 +254,25 @@ __global__ void prepare(const __grid_constant__ KeyArguments<D> a) {
   scan_huge_rows<T>(a.p, a.p.head_at(rows.batch, rows.head), rows.row, a.stats.huge_rows);
 }
 
-// After it, each warp converts 16 rows of the sums that are left.
+// After it, each warp converts one band of the keys' sums, or of dQ's that are left.
 template <class T, int D>
 __global__ void finish(const __grid_constant__ KeyArguments<D> a) {
+  const KeySums<D>& keys = a.key_sums;
   const int band = int(blockIdx.x) * band_warps + warp(), bands = a.sums.group * a.sums.bands;
-  a.sums.template convert<T, D>(a.p, a.dq, a.sums.rolled + band / bands, band % bands);
+  if (const int n = band - keys.all_bands(); n >= 0) {
+    return a.sums.template convert<T, D>(a.p, a.dq, a.sums.rolled + n / bands, n % bands);
+  }
+  const int head = band / keys.bands % keys.heads;
+  const Coordinates to = {head / a.p.kv_heads, head % a.p.kv_heads, band % keys.bands * 16};
+  convert_band<T, D>(keys.at(band), 1, band < keys.all_bands() / 2 ? a.dk : a.dv, to);
 }
 
 template <int D>
 RollingSums<D> take_sums(const Problem& p, bool fused, Call& call) {
-  RollingSums<D> sums = {.heads = p.batch * p.heads_in_batch,
+  RollingSums<D> sums = {.heads = p.batch * p.heads / p.block_heads,
                          .group = p.block_heads,
                          .bands = p.row_tiles * p.Br / 16,
-                         .additions = p.strips * (warpgroup_size / warp_size)};
+                         .additions = p.strips * -p.stride * (warpgroup_size / warp_size)};
   // Room for the heads that are being added to, and for twice as many that are being converted.
   // Under a mask, one long work tile can hold its head back, so there is room for more.
   const int in_progress = ceil_div(sm_count(call), p.strips) + 1;
@@ -288,6 +298,11 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
   if (heads * rows / 16 > max_length) {
     call.fail(Status::bad_input, "over 2^34 rows: split the batch");
   }
+  KeySums<D> key_sums = {nullptr, p.batch * p.kv_heads};
+  if (fused && p.parts > 1) {
+    key_sums.bands = p.key_tiles * p.Bc / 16;
+    key_sums.data = call.take<float>(size_t(key_sums.all_bands()) * 16 * D);
+  }
   const KeyArguments<D> a = {
       .inputs = inputs(p, g.d_o, Block::Br, call),
       .dq = {{}, g.dq, p.seq, p.dim},
@@ -296,21 +311,24 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
       .p = p,
       .g = g,
       .stats = {call.take<float>(heads * rows), call.take<float>(heads * rows), rows,
-                call.take<float2>(heads * p.seq)},
-      .sums = take_sums<D>(p, fused, call)};
-  const auto bands_of = [&](int64_t query_heads) {
-    return Grid{query_heads * a.sums.bands / band_warps, band_warps * warp_size};
+                HugeTable::take(p, call)},
+      .sums = take_sums<D>(p, fused, call),
+      .key_sums = key_sums};
+  const auto grid_of = [](int64_t bands) {
+    return Grid{bands / band_warps, band_warps * warp_size};
   };
+  const int64_t key_bands = key_sums.all_bands();
   if constexpr (fused) {
-    zero(p.part_sums, PartsShape(p).all_rows(p.batch) * p.dim, call);
-    launch(prepare<T, D>, bands_of(heads), call, a);
+    launch(prepare<T, D>, grid_of(std::max(heads * a.sums.bands, key_bands)), call, a);
   } else {
     query_gradients(p, {g, a.stats, a.sums.counters}, call);
   }
-  launch(backward_kernel<T, D, variant>, {sms, Block::threads, sizeof(Block)}, call, a);
+  launch(backward_kernel<T, D, variant>, {sms, Block::threads, sizeof(Block), /*early=*/fused},
+         call, a);
   const int64_t heads_left = heads - int64_t{a.sums.rolled} * a.sums.group;
-  if constexpr (fused) launch(finish<T, D>, bands_of(heads_left), call, a);
-  merge_parts(p, call, g.dk, g.dv);
+  if constexpr (fused)
+    launch(finish<T, D>, grid_of(heads_left * a.sums.bands + key_bands), call, a);
+  if constexpr (!fused) merge_parts(p, call, g.dk, g.dv);
 }
 
 }  // namespace
@@ -322,8 +340,11 @@ void backward(const Attention& p, const Gradients& g, Call& call) {
   require_aligned(g.dk, like_k(p), call);
   require_aligned(g.dv, like_k(p), call);
   if (!call.status) return;
-  constexpr int short_rows = 768;  // keys, up to which the sums cost more than two extra matmuls
-  if (p.dim <= 128 && !g.deterministic && !has_dense_mask(p) && keys_per_row(p) > short_rows) {
+  // With few keys to a row, the sums cost more than two extra matmuls, unless they stay in L2.
+  // Packed sequences differ in length, and the long ones, which are most of the work, count double.
+  const bool small = 4.0 * p.batch * p.heads * p.seq * p.dim <= 32 << 20;
+  const bool long_rows = keys_per_row(p) > (small || p.cu_seqlens_k ? 384 : 768);
+  if (p.dim <= 128 && !g.deterministic && !has_dense_mask(p) && long_rows) {
     return with_type_and_size<32, 64, 80, 96, 128>(
         p, [&]<class T, int D>() { run<T, D, Variant::fused>(p, g, call); });
   }

@@ -1,4 +1,4 @@
-// flash.cu's forward pass, with the copies, the matmuls and the softmax all running at once.
+// The `hopper` forward: the lesson hopper.cu, for every head size and mask, in persistent blocks.
 //
 // The producer, in row_block.cuh, keeps K and V coming. A consumer starts O += P V for one tile
 // together with S = Q Kᵀ for the next, and does that tile's softmax while the tensor cores serve
@@ -29,7 +29,8 @@ struct LazySoftmax : OnlineSoftmax<16> {
   // Its offset is always 0, but hiding that stops the compiler from moving both above the branch.
   template <class T, int N>
   DEVICE bool absorb_under_old_max(Accumulator<N>& S, Rounded<T, N>& P, auto add_bias) {
-    constexpr float too_large = 4096;  // a sum below this, and not NaN, keeps every weight in fp16
+    // A sum below this, and not NaN, keeps every weight in T, and leaves O room to grow.
+    constexpr float too_large = std::is_same_v<T, fp16> ? 0x1p12F : 0x1p24F;
     if (!has_max) {
       add_bias(2 * opaque(0));  // even, so that pairs are still read together
       return false;
@@ -135,6 +136,7 @@ struct Forward {
     if (consumers == 3 && row < 0) return;  // this warp's rows all lie above row 0
     softmax.normalize(O);
     if (p.parts > 1) return store_part(p, work, Result::O, row, O, &softmax);
+    if (p.fold) return store_folded<T>(p, work, row, O, softmax);
     const Sequence sequence = block.sequence(p, n);
     const Coordinates to = {work.batch, work.head, sequence.first_row + row};
     const int end_row = sequence.first_row + sequence.seq;

@@ -71,8 +71,10 @@ inline auto find_tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-// A tensor as TMA sees it, to be copied one panel of `tile_rows` rows at a time.
-inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, Call& call) {
+// A tensor as TMA sees it, to be copied one panel of `tile_rows` rows at a time. With a
+// `fold`, a panel has that many rows of each of several heads.
+inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, Call& call,
+                              int fold = 0) {
   CUtensorMap map = {};
   if (!call.running()) return map;
   const uint64_t sizes[] = {uint64_t(extent.columns), uint64_t(extent.rows), uint64_t(extent.heads),
@@ -80,7 +82,8 @@ inline CUtensorMap tensor_map(const Input& view, Extent extent, int tile_rows, C
   const uint64_t strides[] = {uint64_t(stride_bytes(view.row, extent.rows)),
                               uint64_t(stride_bytes(view.head, extent.heads)),
                               uint64_t(stride_bytes(view.batch, extent.batch))};
-  const uint32_t box[] = {panel_width, uint32_t(tile_rows), 1, 1}, every_element[] = {1, 1, 1, 1};
+  const uint32_t rows = fold ? fold : tile_rows;
+  const uint32_t box[] = {panel_width, rows, tile_rows / rows, 1}, every_element[] = {1, 1, 1, 1};
   static const auto encoder = find_tensor_map_encoder();
   const auto encode = [&] {
     return encoder && encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(view.data),
@@ -101,7 +104,7 @@ inline int sm_count(Call& call) { return device_attribute(cudaDevAttrMultiProces
 
 // The forward has no dO.
 inline Inputs inputs(const Problem& p, const Input& d_o, int tile_rows, Call& call) {
-  return {{.q = tensor_map(p.q, like_q(p), tile_rows, call),
+  return {{.q = tensor_map(p.q, like_q(p), tile_rows, call, p.fold),
            .d_o = d_o.data ? tensor_map(d_o, like_q(p), tile_rows, call) : CUtensorMap{},
            .k = tensor_map(p.k, like_k(p), p.Bc, call),
            .v = tensor_map(p.v, like_k(p), p.Bc, call)},
@@ -111,12 +114,6 @@ inline Inputs inputs(const Problem& p, const Input& d_o, int tile_rows, Call& ca
 inline Destination destination(const Output& view, Extent extent, Call& call) {
   return {tensor_map(view_as<const void>(view), extent, 16, call), view, extent.rows,
           extent.columns};
-}
-
-// How many keys an average row sees, as far as the host can tell.
-inline int keys_per_row(const Attention& p) {
-  const int keys = p.causal ? p.seq_k - std::min(p.seq, p.seq_k) / 2 : p.seq_k;
-  return p.cu_seqlens_k ? keys / p.sequences : keys;
 }
 
 // Zeroes some of the workspace, if it was taken.

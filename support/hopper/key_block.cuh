@@ -14,6 +14,7 @@ struct KeyArguments {
   Gradients g;
   Statistics stats;
   RollingSums<D> sums;
+  KeySums<D> key_sums;
 };
 
 template <class T, int D, Variant variant>

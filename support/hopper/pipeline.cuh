@@ -1,6 +1,7 @@
 // How the warps of one block divide the work and hand buffers to each other.
 #pragma once
 #include "support/gpu/huge_rows.cuh"
+#include "support/gpu/mask.cuh"
 #include "support/gpu/problem.cuh"
 
 namespace flash::TARGET::hopper {
@@ -31,6 +32,11 @@ template <int registers>
 DEVICE void raise_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(registers));
 }
+
+// Programmatic dependent launch. A kernel whose grid is `early` may start once the one before it
+// has allowed that, and so it must wait before it reads that one's results.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Ping-pong: consumers 0 to N - 1 take turns to use some unit of the SM. Each has a named barrier,
 // which opens when it is waiting there and the consumer before it has arrived.
@@ -126,16 +132,23 @@ struct PackedStep {
   int bits;
 
   DEVICE static PackedStep of(Step step, bool last) {
-    return {step.tile << tile_shift | step.dense * dense | step.partial * partial | last * is_last};
+    const int flags = step.huge * huge | step.dense * dense | step.partial * partial;
+    return {step.tile << tile_shift | flags | last * is_last};
   }
   DEVICE explicit operator bool() const { return bits >= 0; }  // false once there is no more work
   DEVICE Step step() const {
-    return {bits >> tile_shift, bool(bits & partial), bool(bits & dense)};
+    return {bits >> tile_shift, bool(bits & partial), bool(bits & dense), bool(bits & huge)};
   }
   DEVICE bool last() const { return bits & is_last; }  // of its work tile
-  DEVICE bool has_huge_rows() const { return bits & huge; }
-  DEVICE PackedStep with_huge_rows(bool found) const { return {bits | found * (huge | partial)}; }
 };
+
+// A trained model's largest scores are mostly at the first keys or the nearest. Taking those tiles
+// first and second keeps the forward's stale maximum good for all the rest.
+DEVICE int jump_to_nearest_keys(const Problem& p, const WorkTile& work) {
+  if (p.stride != 1 || work.end - work.begin <= 4) return 0;
+  const int nearest = last_key(p, p.first_row + work.tile * p.Br) / p.Bc;
+  return std::max(std::min(nearest, work.end - 1) - work.begin - 1, 0);
+}
 
 // One warp, the scheduler, takes work tiles and scans their masks, a little ahead of the producer.
 // The other warps read the block's n-th work tile, and its t-th step in all, from here.
@@ -144,7 +157,7 @@ struct Schedule {
   WorkTile works[length];
   PackedStep steps[length];
   int heads[length];  // each step's query head, counted from its work tile's first
-  Ring<1> ring;
+  Ring<2> ring;
 
   DEVICE const WorkTile& work(unsigned n) const { return works[n % length]; }
   DEVICE PackedStep step(unsigned t) const { return {uniform(steps[t % length].bits)}; }
@@ -168,22 +181,25 @@ struct Schedule {
 
   // `next_index` gives the number of the block's next work tile. A loop over the rows also has to
   // know which of its steps have huge ones.
-  DEVICE void write(const Problem& p, auto next_index, float2* huge_rows = nullptr) {
+  DEVICE void write(const Problem& p, auto next_index, const HugeTable* huge_rows = nullptr) {
     unsigned t = 0;
     for (int n = 0, index; (index = next_index(n)) < p.work_tiles; n++) {
       const WorkTile work = p.work_tile(index);
       works[n % length] = work;
       for (int head = 0; head < p.block_heads; head++) {
-        VisibleTiles tiles(p, work);
-        Step step = tiles.next();
+        VisibleTiles tiles(p, work, huge_rows ? 0 : jump_to_nearest_keys(p, work));
+        const auto next_step = [&] {
+          const Head h = {work.batch, work.head + head};
+          if (!huge_rows) return tiles.next();
+          return tiles.next(
+              [&](int tile) { return HugeRows(p, h, *huge_rows).any_near(tile * p.Br); });
+        };
+        Step step = next_step();
         // With no visible tile it must still write zeros, and masking a hidden one gives it those.
-        if (!step) step = {p.loop == Loop::over_keys ? work.part : 0, true, bool(p.tables.dense)};
+        if (!step) step = {work.part % std::abs(p.stride), true, bool(p.tables.dense)};
         for (Step next; step; step = next) {
-          const HugeRows rows(p, {work.batch, work.head + head}, huge_rows);
-          const bool huge = huge_rows && rows.lane_finds_one(step.tile * p.Br, p.Br);
-          next = tiles.next();
-          const PackedStep packed = PackedStep::of(step, !next && head + 1 == p.block_heads);
-          add(t++, packed.with_huge_rows(huge_rows && __any_sync(all_lanes, huge)), head);
+          next = next_step();
+          add(t++, PackedStep::of(step, !next && head + 1 == p.block_heads), head);
         }
       }
     }

@@ -13,7 +13,7 @@ struct QueryGradients {
 
   DEVICE void run(const RowArguments& a) {
     const Problem& p = a.p;
-    float2* const huge_rows = a.backward.stats.huge_rows;
+    const HugeTable& huge_rows = a.backward.stats.huge_rows;
     if (blockIdx.x == 0) *a.backward.tiles_taken = 0;  // saves the next kernel a memset
 
     for (unsigned n = 0, t = 0;; n++) {
@@ -37,8 +37,10 @@ struct QueryGradients {
         const Step step = packed.step();
         last = packed.last();
         wait_for<1>(P);
-        if (step.partial) block.staging.mask(P, p, work, step, rows.row, step.tile * Bc);
-        if (stats.any_huge) HugeRows(p, work, huge_rows).absorb(P, dQ, opaque(rows.row));
+        if (step.partial | stats.any_huge) {
+          block.staging.mask(P, p, work, step, rows.row, step.tile * Bc);
+          if (stats.any_huge) HugeRows(p, work, huge_rows).absorb(P, dQ, opaque(rows.row));
+        }
         for_each(P, [&](int r, int c) {
           P(r, c) = fast_exp2(fmaf(P(r, c), p.softmax_scale * log2_e, -stats.lse2[r]));
         });

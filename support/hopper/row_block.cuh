@@ -10,52 +10,48 @@
 
 namespace flash::TARGET::hopper {
 
-// Which work tile a block takes n-th. Equal ones are dealt out in turn, and so are those of a small
-// causal problem. Any others of unequal length come from an atomic counter.
+// The persistent tile scheduler says which work tile a block takes n-th. Most come from an atomic
+// counter, so a block that starts late, because another kernel held its SM, finds nothing left.
 //
-// Causal lengths fall steadily, so dealing left to right and back gives each block the same sum.
-// But an odd last round would leave most SMs idle, and with few rounds that shows. So the blocks
-// form two groups. The first takes the longest tiles, in an even number of full rounds, and the
-// second takes the short ones that are left. Here are eleven lengths, dealt to four blocks:
+// But with only a few causal work tiles to a block, taking the longest that is left ends unevenly.
+// Their lengths fall steadily, so dealing them left to right and back gives each block the same
+// sum. The first blocks get the longest that way, and the last share the short ones by the counter.
+// Here are eleven lengths and four blocks:
 //
-//     one group     11 10  9  8        two groups     11 10  9 |  5
-//                    4  5  6  7                        6  7  8 |  4
-//                    3  2  1                                   |  3, 2 and 1
-//     sums          18 17 16 15                       17 17 17 | 15
-struct Dealer {
+//     all by the counter    11 10  9  8        three are dealt to    11 10  9 |  5
+//                            4  5  6  7                               6  7  8 |  4
+//                            3  2  1                                          |  3, 2 and 1
+//     sums                  18 17 16 15                              17 17 17 | 15
+struct TileScheduler {
+  int dealt_blocks = 0, dealt_tiles = 0;
   int* counter = nullptr;
-  bool triangle = false;
-  int first_blocks = 0, first_tiles = 0;  // of the first group
 
   DEVICE int operator()(int n) const {
-    const int block = int(blockIdx.x), all = int(gridDim.x);
-    if (counter) return n == 0 ? block : all + take_next(counter);
-    const bool first = block < first_blocks;
-    const int blocks = first ? first_blocks : all - first_blocks;
-    const int me = first ? block : block - first_blocks;
-    const int index = n * blocks + (triangle && n % 2 ? blocks - 1 - me : me);
-    return !first ? first_tiles + index : index < first_tiles ? index : INT_MAX;
+    const int me = int(blockIdx.x);
+    if (me >= dealt_blocks) return dealt_tiles + take_next(counter);
+    const int index = n * dealt_blocks + (n % 2 ? dealt_blocks - 1 - me : me);
+    return index < dealt_tiles ? index : INT_MAX;
   }
 };
 
 // Of N work tiles, the i-th longest costs about N - i + c, where c stands for the keys that every
-// row sees and for a tile's start and end. In R rounds, each of a group of G blocks then gets
+// row sees and for a tile's start and end. In R rounds, each of G blocks then gets
 // R (N - R G / 2 + c). We choose the G for which that is the mean of all blocks.
-inline Dealer deal_triangle(const Problem& p, int blocks) {
+inline TileScheduler deal_triangle(const Problem& p, int blocks) {
   constexpr int keys_of_overhead = 256;
   const int R = p.work_tiles / (2 * blocks) * 2;
-  if (R == 0) return {nullptr, true};
+  if (R == 0) return {};
   const double N = p.work_tiles, c = N * (p.seq_k - p.seq + keys_of_overhead) / p.seq;
   const double mean = N * (N / 2 + c) / blocks;
   const int G = int(std::clamp(2 * (N + c - mean / R) / R, 0.0, blocks - 1.0));
-  return {nullptr, true, G, R * G};
+  return {G, R * G};
 }
 
 struct RowArguments {
   Inputs inputs;
   Destination result;
   Problem p;
-  Dealer dealer;
+  TileScheduler scheduler;
   const float* alibi;          // the table of each key's bias, if the kernel adds it itself
   GradientArguments backward;  // for dQ's kernel
 };
@@ -89,7 +85,7 @@ struct RowBlock {
   // The sequence that work tile n belongs to. Normally there is just one, the whole head.
   DEVICE Sequence sequence(const Problem& p, unsigned n) const {
     if constexpr (by_sequence) return schedule.sequences[n % Schedule::length];
-    return {0, 0, p.seq, p.seq_k, p.causal};
+    return {0, 0, p.seq, p.seq_k, p.causal, p.row_mask};
   }
 
   // This warp's first row. Warps 0 to 3 are the producer's warpgroup.
@@ -99,12 +95,14 @@ struct RowBlock {
 
   DEVICE void load_rows(const Problem& p, const InputMaps& maps, const WorkTile& work, unsigned n) {
     const int row = p.first_row + work.tile * Br;
-    const Coordinates first = query_at(p, work, sequence(p, n).first_row + row);
+    const int first_row = sequence(p, n).first_row + row;
     ROLLED for (int i = 0; i < consumers; i++) {
+      const Problem::Place at = p.unfold(work, first_row + i * warpgroup_rows);
+      const Coordinates from = query_at(p, {work.batch, at.head}, at.row);
       auto& tiles = Q[i][n % q_stages];
       q_ring[i].fill(n, sizeof tiles, [&](Barrier& landed) {
-        tiles[0].load(maps.q, first + i * warpgroup_rows, landed);
-        if constexpr (row_inputs == 2) tiles[1].load(maps.d_o, first + i * warpgroup_rows, landed);
+        tiles[0].load(maps.q, from, landed);
+        if constexpr (row_inputs == 2) tiles[1].load(maps.d_o, from, landed);
       });
     }
   }
@@ -122,6 +120,7 @@ struct RowBlock {
   DEVICE void produce(const RowArguments& a) {
     const Problem& p = a.p;
     const InputMaps& maps = a.inputs.for_this_block(p);
+    const L2Policy policy = p.strips == 1 ? L2Policy::evict_first : L2Policy::normal;
     schedule.follow(k_ring, [&](unsigned n, unsigned t, Step step, bool first) {
       const WorkTile& work = schedule.work(n);
       const int key = step.tile * Bc;
@@ -130,11 +129,11 @@ struct RowBlock {
       k_ring.fill(t, sizeof K[0] + alibi * sizeof key_bias[0], [&](Barrier& landed) {
         if (alibi)
           load_floats(key_bias[t % bias_stages], a.alibi + bias_entry(p, work) + key, landed);
-        K[t % stages].load(maps.k, from, landed);
+        K[t % stages].load(maps.k, from, landed, policy);
       });
       if (first && q_stages == 1) load_rows(p, maps, work, n);
       v_ring.fill(t, sizeof V[0],
-                  [&](Barrier& landed) { V[t % stages].load(maps.v, from, landed); });
+                  [&](Barrier& landed) { V[t % stages].load(maps.v, from, landed, policy); });
       if (step.partial && p.tables.ranges) fetch_ranges(p, work, key);
       if (variant == Variant::dense && step.dense) prefetch_dense(p, work, work.tile * Br, key);
     });
@@ -158,7 +157,7 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
   if (const int role = warpgroup(); role == 0) {
     lower_registers<Block::consumers == 2 ? 40 : 32>();
     if (uniform(warp()) == 0) block.produce(a);
-    if (uniform(warp()) == 1) block.schedule.write(a.p, a.dealer);
+    if (uniform(warp()) == 1) block.schedule.write(a.p, a.scheduler);
   } else {
     raise_registers<Block::consumers == 2 ? 232 : 160>();
     Consumer{block, role - 1}.run(a);
@@ -177,36 +176,42 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
                          .blocks_at_once = sms,
                          .sum_bytes = 0,
                          .may_split = Block::is_forward,
+                         .fold = Block::is_forward ? fold_of(attention) : 0,
                          .tiles_to_even_out = 2,
                          .by_sequence = Block::by_sequence};
   Problem p = prepare_problem(attention, tiling, call);
   const bool irregular = p.tables.count() || Block::by_sequence;
-  const bool triangle = p.causal && p.seq <= p.seq_k && (Block::alibi || !irregular);
+  const bool triangle = p.causal && p.seq <= p.seq_k && !p.fold && (Block::alibi || !irregular);
   // Three consumers make tiles of 192 rows, which seldom divide seq. So those start above row 0,
   // and the ragged tile is the one that sees the fewest keys.
   if (triangle && Block::consumers == 3) p.first_row = (p.seq - p.row_tiles * p.Br) / 16 * 16;
-  Dealer dealer;
+  const int blocks = std::min(p.work_tiles, sms);
+  TileScheduler scheduler;
   // If all of K and V can stay in L2, all heads are mixed, and lengths fall through the whole list.
-  if (triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20) {
+  const bool mixed = triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20;
+  if (mixed) {
     p.mixed_heads = p.batch * p.heads_in_batch;
-    dealer = deal_triangle(p, sms);
-  } else if (triangle && p.strips <= 2) {  // two rounds give each block a long tile and a short one
-    p.mixed_heads = 1;
-    dealer.triangle = true;
-  } else if ((p.causal || irregular) && p.work_tiles > sms) {
-    dealer.counter = call.take<int>(1);
-    zero(dealer.counter, 1, call);
+    scheduler = deal_triangle(p, blocks);
+  }
+  // Zeroing the counter takes a microsecond, which is too much for a very short call.
+  constexpr int few_steps = 24;
+  if (p.work_tiles == blocks || (triangle && int64_t{p.work_tiles} * p.steps <= few_steps * sms)) {
+    if (!mixed) p.mixed_heads = 1;
+    scheduler = {blocks, p.work_tiles};
+  } else {
+    scheduler.counter = call.take<int>(1);
+    zero(scheduler.counter, 1, call);
   }
   // The kernel that adds ALiBi itself takes the table away from `apply_mask`.
   const float* alibi = Block::alibi ? std::exchange(p.tables.key_bias, nullptr) : nullptr;
   const RowArguments arguments = {.inputs = inputs(p, backward.g.d_o, warpgroup_rows, call),
                                   .result = destination(result, like_q(p), call),
                                   .p = p,
-                                  .dealer = dealer,
+                                  .scheduler = scheduler,
                                   .alibi = alibi,
                                   .backward = backward};
   const int threads = (1 + Block::consumers) * warpgroup_size;
-  const Grid grid = {std::min(p.work_tiles, sms), threads, sizeof(Block)};
+  const Grid grid = {blocks, threads, sizeof(Block)};
   launch(row_kernel<Consumer>, grid, call, arguments);
   return p;
 }

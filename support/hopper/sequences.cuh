@@ -13,6 +13,7 @@ namespace flash::TARGET::hopper {
 struct alignas(16) Sequence {
   int first_row, first_key, seq, seq_k;
   bool causal;
+  int row_mask = -1;
 };
 
 // The tokens before the first sequence and those after the last count as two more, which see no
@@ -48,9 +49,10 @@ struct SequenceSchedule : Schedule {
       n++;
       // Rows that see no key still take one step, which gives them their zeros.
       const int last = std::max(last_key(sequence, row + p.Br - 1), 0) / p.Bc;
-      for (int tile = 0; tile <= last; tile++) {
+      for (int i = 0; i <= last; i++) {
+        const int tile = i == 0 ? 0 : last + 1 - i;  // the first keys, and then the nearest
         const bool partial = (tile + 1) * p.Bc - 1 > last_key(sequence, row);
-        add(t++, PackedStep::of({tile, partial}, tile == last), 0);
+        add(t++, PackedStep::of({tile, partial}, i == last), 0);
       }
     }
     add(t, PackedStep::of({}, true), 0);

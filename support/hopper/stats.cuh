@@ -23,7 +23,7 @@ struct Statistics {
   float* lse2;  // in base 2; +inf for padding rows, which makes their P zero
   float* delta;
   int rows;
-  float2* huge_rows;
+  HugeTable huge_rows;
 
   DEVICE int64_t index(const Attention& p, Coordinates at) const {
     return (int64_t{at.batch} * p.heads + at.head) * rows + at.row;
@@ -56,12 +56,10 @@ struct Statistics {
       mine.lse2[r] = HugeRows::lse2(p, lse[r]);
       mine.delta[r] = mine.lse2[r] != INFINITY ? sum - d_lse : 0;
     }
-    mine.any_huge =
-        __any_sync(all_lanes, HugeRows::includes(p, lse[0]) || HugeRows::includes(p, lse[1]));
+    mine.any_huge = HugeRows(p, {at.batch, at.head}, huge_rows).start(at.row, lse);
     UNROLL for (int r = 0; r < 2 && lane() % 4 == 0; r++) {
       lse2[index(p, at + row_of(r))] = mine.lse2[r];
       delta[index(p, at + row_of(r))] = mine.delta[r];
-      HugeRows(p, {at.batch, at.head}, huge_rows).start(at.row + row_of(r), lse[r]);
     }
     return mine;
   }
@@ -70,7 +68,7 @@ struct Statistics {
 // Finds m and l for the huge ones among a warp's 16 rows, where no kernel for dQ does it in
 // passing. That is rare enough to load each operand of Q Kᵀ straight from global memory.
 template <class T>
-__device__ __noinline__ void scan_huge_rows(const Problem& p, Head h, int row, float2* table) {
+__device__ __noinline__ void scan_huge_rows(const Problem& p, Head h, int row, HugeTable table) {
   const auto load = [](uint32_t (&x)[4], Matrix<const T> from, int first_row, int first_column) {
     UNROLL for (int i = 0; i < 4; i++) {
       const int down = first_row + row_of(i % 2), across = first_column + column_of(i / 2 * 2);

@@ -1,5 +1,6 @@
 // dQ's sums, which many blocks add to, in fp32 in the workspace, and how they are converted to dQ.
 #pragma once
+#include "support/gpu/split.cuh"
 #include "support/hopper/staging.cuh"
 
 namespace flash::TARGET::hopper {
@@ -30,6 +31,38 @@ template <int D>
 DEVICE void clear_band(float* sum) {
   UNROLL for (int i = 0; i < D / 2; i += 4) * four_at(sum, i) = {};
 }
+
+// Scales and rounds one band of sums into a result, `width` columns at a time. The last loads may
+// run on into the next band: a branch between loads would make them wait in turn.
+template <class T, int width>
+DEVICE void convert_band(float* sum, float scale, const Destination& result, Coordinates to) {
+  ROLLED for (int column = 0; column < result.columns; column += width) {
+    Rounded<T, width> X;
+    UNROLL for (int i = 0; i < width / 2; i += 4) {
+      const float4 four = __ldcg(four_at(sum + 16 * column, i));
+      X.pairs[i / 2] = pack<T>(four.x * scale, four.y * scale);
+      X.pairs[i / 2 + 1] = pack<T>(four.z * scale, four.w * scale);
+    }
+    store_rows(X, result, to, column);
+  }
+}
+
+// Where several blocks share a kv head's query heads, they add up its dK and dV in the same way.
+template <int D>
+struct KeySums {
+  float* data;  // [dK and dV][batch and kv head][band]
+  int heads, bands;
+
+  HOST_DEVICE int all_bands() const { return 2 * heads * bands; }
+  DEVICE float* at(int band) const { return data + int64_t{band} * 16 * D; }
+
+  DEVICE void add(const Accumulator<D>& X, Result which, int head, int key) const {
+    float* sum = at((int(which) * heads + head) * bands + key / 16);
+    UNROLL for (int i = 0; i < D / 2; i += 4) {
+      atomicAdd(four_at(sum, i), float4{X.x[i], X.x[i + 1], X.x[i + 2], X.x[i + 3]});
+    }
+  }
+};
 
 // Counters in global memory order work between blocks: all that a warp wrote before `count_up`, by
 // its own stores or through TMA, is there for whoever has seen the count.
@@ -82,21 +115,12 @@ struct RollingSums {
     head < rolled ? count_up(times_added(head)) : wait_until_sent();
   }
 
-  // Scales and rounds one band of a finished head into dQ, `width` columns at a time. The last
-  // loads may run on into the next band: a branch between loads would make them wait in turn.
+  // Converts one band of a finished head into dQ.
   template <class T, int width>
   DEVICE void convert(const Attention& p, const Destination& dq, int head, int band) const {
     const int query_head = head * group + band / bands;
     const Coordinates to = {query_head / p.heads, query_head % p.heads, band % bands * 16};
-    ROLLED for (int column = 0; column < dq.columns; column += width) {
-      Rounded<T, width> X;
-      UNROLL for (int i = 0; i < width / 2; i += 4) {
-        const float4 four = __ldcg(four_at(at(first_slot(head), band, column), i));
-        X.pairs[i / 2] = pack<T>(four.x * p.scale, four.y * p.scale);
-        X.pairs[i / 2 + 1] = pack<T>(four.z * p.scale, four.w * p.scale);
-      }
-      store_rows(X, dq, to, column);
-    }
+    convert_band<T, width>(at(first_slot(head), band), p.scale, dq, to);
   }
 
   // For the main kernel's idle warps, some of which have few registers. Each takes a piece of a

@@ -91,8 +91,10 @@ struct alignas(1024) PanelTile {
   }
 
   // Each of these is for one thread to call.
-  DEVICE void load(const CUtensorMap& map, Coordinates from, Barrier& landed) {
-    UNROLL for (int p = 0; p < panels; p++) load_box(panel[p], map, from, p * panel_width, landed);
+  DEVICE void load(const CUtensorMap& map, Coordinates from, Barrier& landed,
+                   L2Policy policy = L2Policy::normal) {
+    UNROLL for (int p = 0; p < panels; p++)
+        load_box(panel[p], map, from, p * panel_width, landed, policy);
   }
   DEVICE static void prefetch(const CUtensorMap& map, Coordinates from) {
     UNROLL for (int p = 0; p < panels; p++) prefetch_box(map, from, p * panel_width);

@@ -56,14 +56,17 @@ DEVICE Coordinates key_at(const Problem& p, const Head& h, int key) {
   return {h.batch + (real_keys(p) == 0), h.kv_head, key};
 }
 
+// What `createpolicy` would make. Data that is read only once should not push anything out of L2.
+enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
+
 // A box of a tensor, as its map defines it. What lies outside the tensor arrives as zeros.
 DEVICE void load_box(void* to, const CUtensorMap& map, Coordinates from, int column,
-                     Barrier& landed) {
+                     Barrier& landed, L2Policy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
       "l"(&map), "r"(column), "r"(from.row), "r"(from.head), "r"(from.batch),
-      "r"(shared_address(&landed))
+      "r"(shared_address(&landed)), "l"(uint64_t(policy))
       : "memory");
 }
 
