@@ -21,12 +21,10 @@
 #include <cstdint>
 #include <stdexcept>
 
-// Compile with -DIDEAS=0 or 1 to see what each idea is worth, as `./flash --ladder` does.
 #ifndef IDEAS
-#define IDEAS 2
+#define IDEAS 2  // with 0 or 1, `./flash --ladder` shows what each of these is worth
 #endif
-constexpr bool stale_max = IDEAS >= 1;
-constexpr bool ping_pong = IDEAS >= 2;
+constexpr bool stale_max = IDEAS >= 1, ping_pong = IDEAS >= 2;
 
 // At dim 64 the softmax takes longer than the matmuls, and a third consumer fills the gap.
 template <int D>
@@ -227,8 +225,7 @@ struct Softmax {
   template <int N>
   __device__ void absorb(Weights& P, const Fragment<Bc>& S, float (&O)[2][N], float scale) {
     float sum[2];
-    bool fits = stale_max && m[0] > -FLT_MAX;
-    fits = __all_sync(0xffffffff, fits);
+    bool fits = stale_max && __all_sync(0xffffffff, m[0] > -FLT_MAX);  // once there is an m
     if (fits) {
       weigh(P, sum, S, scale);
       fits = __all_sync(0xffffffff, sum[0] + sum[1] < 65536);  // no weight exceeds their sum
@@ -403,35 +400,24 @@ CUtensorMap tensor_map(const bf16* data, uint64_t heads, uint64_t seq, uint64_t 
   return map;
 }
 
-struct Shape {
-  int heads, seq;
-  float scale;
-  bool causal;
-};
-
 template <int D>
-void launch_forward(const bf16* q, const bf16* k, const bf16* v, bf16* o, float* lse, Shape shape,
-                    cudaStream_t stream) {
-  const auto [heads, seq, scale, causal] = shape;
-  const Problem p = {tensor_map(q, heads, seq, D, 64),
-                     tensor_map(k, heads, seq, D, Bc),
-                     tensor_map(v, heads, seq, D, Bc),
-                     o,
-                     lse,
-                     heads,
-                     seq,
-                     scale * log2_e,
-                     causal};
-  cudaFuncSetAttribute(attend<D>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<D>));
+void launch(void (*kernel)(Problem), const bf16* q, const bf16* k, const bf16* v, bf16* o,
+            float* lse, int heads, int seq, float scale, bool causal, cudaStream_t stream) {
+  const auto map = [&](const bf16* data, int rows) {
+    return tensor_map(data, heads, seq, D, rows);
+  };
+  const Problem p = {map(q, 64), map(k, Bc), map(v, Bc),     o,     lse,
+                     heads,      seq,        scale * log2_e, causal};
   const dim3 blocks(min(heads, 8), (seq - 1) / Br<D> + 1, (heads + 7) / 8);
-  attend<D><<<blocks, 128 * (1 + consumers<D>), sizeof(Shared<D>), stream>>>(p);
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<D>));
+  kernel<<<blocks, 128 * (1 + consumers<D>), sizeof(Shared<D>), stream>>>(p);
+  if (const auto error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));
 }
 
 void forward(const bf16* q, const bf16* k, const bf16* v, bf16* o, float* lse, int heads, int seq,
              int dim, float scale, bool causal, cudaStream_t stream = nullptr) {
-  if (!((dim == 64 || dim == 128) && heads > 0 && seq > 0 && scale > 0)) {
-    throw std::invalid_argument("dim must be 64 or 128, and heads, seq and scale must be positive");
-  }
-  if (dim == 64) launch_forward<64>(q, k, v, o, lse, {heads, seq, scale, causal}, stream);
-  if (dim == 128) launch_forward<128>(q, k, v, o, lse, {heads, seq, scale, causal}, stream);
+  const bool valid = (dim == 64 || dim == 128) && heads > 0 && seq > 0 && scale > 0;
+  if (!valid) throw std::invalid_argument("dim must be 64 or 128; heads, seq and scale above 0");
+  if (dim == 64) launch<64>(attend<64>, q, k, v, o, lse, heads, seq, scale, causal, stream);
+  if (dim == 128) launch<128>(attend<128>, q, k, v, o, lse, heads, seq, scale, causal, stream);
 }

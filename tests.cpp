@@ -198,10 +198,10 @@ static std::string failure_of(auto trial) {
 
 TEST_CASE("emulator: attention fails without any one of its barriers and waits") {
   const auto first_failure = [] {
-    for (const Case& c : {Case{.seq = 150, .deterministic = true}, {.seq = 130, .dim = 128}}) {
+    for (const Case& c : {Case{.seq = 150}, {.seq = 70, .seq_k = 390, .dim = 128}}) {
       if (std::string why = failure_of(Trial(c, Backend::emulated)); !why.empty()) return why;
     }
-    return failure_of(Trial({.seq = 130}, Backend::emulated));
+    return failure_of(Trial({.seq = 70, .seq_k = 200}, Backend::emulated));
   };
   leave_out_each_barrier(first_failure, 14);
 }

@@ -21,6 +21,7 @@ const std::map<int, std::string> judged = {
     {14,
      "--dim 64 --passes forward --forward-budget 350000 --causal-budget 75 --conflict-budget 0 "
      "--barrier-budget 24 --needs-mma --needs-prefetch"},
+    {15, "--dim 64 --passes forward --barrier-budget 2 --needs-prefetch"},
     {16, "--dim 16 --passes both --softcap 2"}};
 
 // The others have a `main`, which calls their grader.

@@ -33,6 +33,7 @@ struct Stamp {
 // reads that nothing has yet put in order.
 struct Word {
   Stamp write, reads[2];
+  Stamp read_before_write;
 };
 
 // Each array has a slot of the address space to itself. So an address names its array at once, and
@@ -277,9 +278,16 @@ class Watcher final : public Observer {
         break;
       }
       word.write = stamp;
+      word.read_before_write = word.reads[0];
       return;
     }
-    if (races_with(word.write)) report({&region, index, word.write, stamp});
+    if (races_with(word.write)) {
+      // If the writer has already been past this very read, it is the write that comes too soon.
+      const Stamp& before = word.read_before_write;
+      const bool is_behind = before.code == stamp.code && !is_done(before, shared) &&
+                             word.write.engine == Engine::thread && before.time >= block_time_;
+      report({&region, index, is_behind ? stamp : word.write, is_behind ? word.write : stamp});
+    }
     add_read(word, stamp, shared);
     if (!shared || word.write.time >= block_time_ || unwritten_region_) return;
     unwritten_region_ = &region;

@@ -15,6 +15,7 @@ void move(Step& s) {
   for (int i = 0; i < s.size(1); ++i) {
     whole |= uint64_t(part.integer(s.at(1, i))) << 8 * part.bytes * i;
   }
+  if (s.size(0) == 1) return void(s.at(0) = whole);
   for (int i = 0; i < s.size(0); ++i) s.at(0, i) = part.integer(whole >> 8 * part.bytes * i);
 }
 

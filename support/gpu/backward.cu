@@ -361,7 +361,8 @@ void backward(const Attention& attention, const Gradients& gradients, Call& call
     g.d_o = in_chunks<T>(g.d_o, p, p.heads, p.seq, call);
     if constexpr (!is_fp32<T>) {
       const bool fits = sizeof(KeyShared<T, D, 64, true>) <= shared_memory_limit(call);
-      const bool wanted = !g.deterministic && !has_dense_mask(p) && keys_per_row(p) > 128;
+      const bool wanted =
+          !g.deterministic && !has_dense_mask(p) && keys_per_row(p) >= (D == 128 ? 384 : 192);
       if (wanted && fits) return run<T, D, 64, true>(p, g, call);
     }
     // Br, the rows in a step. A large one pays only where a warp has 16 keys and spare registers.

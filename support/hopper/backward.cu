@@ -26,7 +26,7 @@ struct KeyGradients {
   static constexpr bool fused = Block::fused, wide = Block::wide;
   // Some head sizes leave registers spare. Those keep K or V, and more of the rows' LSE and δ.
   static constexpr bool holds_K = D == 80 || D == 96 || D == 192;
-  static constexpr int early = D == 80 || D == 96 || D == 256 ? 16 : 8;
+  static constexpr int early = (fused && D >= 64) || D == 256 ? 16 : 8;
 
   Block& block;
   const KeyArguments<D>& a;

@@ -52,6 +52,7 @@ struct RowArguments {
   Destination result;
   Problem p;
   TileScheduler scheduler;
+  L2Policy keys_policy;
   const float* alibi;          // the table of each key's bias, if the kernel adds it itself
   GradientArguments backward;  // for dQ's kernel
 };
@@ -120,7 +121,6 @@ struct RowBlock {
   DEVICE void produce(const RowArguments& a) {
     const Problem& p = a.p;
     const InputMaps& maps = a.inputs.for_this_block(p);
-    const L2Policy policy = p.strips == 1 ? L2Policy::evict_first : L2Policy::normal;
     schedule.follow(k_ring, [&](unsigned n, unsigned t, Step step, bool first) {
       const WorkTile& work = schedule.work(n);
       const int key = step.tile * Bc;
@@ -129,11 +129,12 @@ struct RowBlock {
       k_ring.fill(t, sizeof K[0] + alibi * sizeof key_bias[0], [&](Barrier& landed) {
         if (alibi)
           load_floats(key_bias[t % bias_stages], a.alibi + bias_entry(p, work) + key, landed);
-        K[t % stages].load(maps.k, from, landed, policy);
+        K[t % stages].load(maps.k, from, landed, a.keys_policy);
       });
       if (first && q_stages == 1) load_rows(p, maps, work, n);
-      v_ring.fill(t, sizeof V[0],
-                  [&](Barrier& landed) { V[t % stages].load(maps.v, from, landed, policy); });
+      v_ring.fill(t, sizeof V[0], [&](Barrier& landed) {
+        V[t % stages].load(maps.v, from, landed, a.keys_policy);
+      });
       if (step.partial && p.tables.ranges) fetch_ranges(p, work, key);
       if (variant == Variant::dense && step.dense) prefetch_dense(p, work, work.tile * Br, key);
     });
@@ -188,7 +189,8 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
   const int blocks = std::min(p.work_tiles, sms);
   TileScheduler scheduler;
   // If all of K and V can stay in L2, all heads are mixed, and lengths fall through the whole list.
-  const bool mixed = triangle && 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim <= 16 << 20;
+  const double kv_bytes = 4.0 * p.batch * p.kv_heads * p.seq_k * p.dim;
+  const bool mixed = triangle && kv_bytes <= 16 << 20;
   if (mixed) {
     p.mixed_heads = p.batch * p.heads_in_batch;
     scheduler = deal_triangle(p, blocks);
@@ -202,12 +204,16 @@ Problem launch_row_blocks(const Attention& attention, const Output& result, Call
     scheduler.counter = call.take<int>(1);
     zero(scheduler.counter, 1, call);
   }
+  // With few rows, K and V are read once. Sparing what is in L2 saves writing that back, which is
+  // worth a slightly slower stream if they are no more than a few times its size.
+  const bool sparing = has_few_rows(p) && p.strips == 1 && kv_bytes <= 200 << 20;
   // The kernel that adds ALiBi itself takes the table away from `apply_mask`.
   const float* alibi = Block::alibi ? std::exchange(p.tables.key_bias, nullptr) : nullptr;
   const RowArguments arguments = {.inputs = inputs(p, backward.g.d_o, warpgroup_rows, call),
                                   .result = destination(result, like_q(p), call),
                                   .p = p,
                                   .scheduler = scheduler,
+                                  .keys_policy = sparing ? L2Policy::evict_first : L2Policy::normal,
                                   .alibi = alibi,
                                   .backward = backward};
   const int threads = (1 + Block::consumers) * warpgroup_size;

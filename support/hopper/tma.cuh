@@ -56,7 +56,7 @@ DEVICE Coordinates key_at(const Problem& p, const Head& h, int key) {
   return {h.batch + (real_keys(p) == 0), h.kv_head, key};
 }
 
-// What `createpolicy` would make. Data that is read only once should not push anything out of L2.
+// What `createpolicy` would make.
 enum class L2Policy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
 
 // A box of a tensor, as its map defines it. What lies outside the tensor arrives as zeros.

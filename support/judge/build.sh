@@ -4,6 +4,10 @@
 export LC_ALL=C
 source=$1 program=$2 object=$2.o log=$2.log
 eval "$3 && $4 -o \"\$program\"" > "$log" 2>&1 && exit
+if grep -Eq 'not supported on \.target|requires \.target' "$log"; then
+  printf 'this GPU lacks some of its instructions.'
+  exit 1
+fi
 
 # The headers and names of CUDA's that g++ did not know, each as " name (my.cu:12)".
 line='^([^:]*\/)?([^:]*:[0-9]+):'

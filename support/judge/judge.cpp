@@ -293,7 +293,8 @@ bool Judge::judge(const std::string& source, const Texts& words) {
     if (is_exercise) refuse("an exercise must pass every trial, so it takes no ", limit.first);
   }
   options.job.needs_lse = options.is_exercise = is_exercise;
-  const bool has_gpu = !setting("GPU_COMPILE").empty(), on_gpu = has_gpu && !options.only_emulator;
+  const bool has_gpu = !setting("GPU_COMPILE").empty();
+  bool on_gpu = has_gpu && !options.only_emulator;
   if (options.only_gpu && !on_gpu) refuse("--gpu needs a GPU and nvcc, and excludes --emulator");
 
   // The user's file, which may have a `main`, gets the judge's entry point after it.
@@ -310,7 +311,11 @@ bool Judge::judge(const std::string& source, const Texts& words) {
   };
   std::future<std::string> gpu_error = std::async(build_for, "GPU", on_gpu);
   std::string lacks = build_for("EMULATOR", !options.only_gpu);
-  if (const std::string why = gpu_error.get(); !why.empty()) refuse(source, ", for nvcc: ", why);
+  if (const std::string why = gpu_error.get(); !why.empty()) {
+    if (options.only_gpu || !why.starts_with("this GPU")) refuse(source, ", for nvcc: ", why);
+    print(source, ": ", why, " It will run on the emulator alone.");
+    on_gpu = false;
+  }
 
   const auto run_on = [&](const char* device, std::optional<Json>& json) {
     Run run = {options, temporary(device), options.job};

@@ -20,6 +20,9 @@ header= part= options=
 for file in backward.cu flash.cu hopper.cu; do
   expect 0 $file 'At dim 128.*Not tried: +dim 32, which it refuses' "$judge" $file --emulator
 done
+older_gpu="echo \"Instruction 'wgmma.fence' not supported on .target 'sm_86'\"; false"
+expect 0 'a GPU that lacks an instruction' 'emulator alone.*Passed' \
+  env JUDGE_GPU_COMPILE="$older_gpu" "$judge" hopper.cu --dim 64 --mask none
 file=simple.cu
 try 0 'simple.cu, with a result for an autograder' '' \
   '\{"passed": true.*"bytes_read": 270336, "bytes_written": 9216.*"gpu": null' --dim 8 --json
@@ -40,8 +43,6 @@ try 1 'a limit on scales' '' 'declare it with --default-scale\.' --default-scale
 try 1 'a limit on precision' '' 'declare it with --precision loose\.' --precision strict
 try 1 'a kernel that asserts two limits' 's/bool ..causal../bool causal/; s/dim != 64 &&/causal || seq % 256 || &/' \
   'FAIL  equal scores.*declare it with --multiple-of N' --multiple-of 1
-try 1 'a kernel that is always causal' 's/bool ..causal../bool causal/; s/dim != 64 &&/!causal || &/' \
-  'declare it with --mask causal\.' --mask both
 try 1 'a fault that no limit excuses' '/O.row..c. \*= rescale/d' 'exp\(old m - new m\)\. $'
 try 2 'a budget that needs both masks' '' 'cannot be measured' --causal-budget 75
 try 2 'a budget that needs the emulator' '' 'cannot be measured' --gpu --forward-budget 1
@@ -98,6 +99,7 @@ try 1 'no maximum' 's/fmaxf(m, row_max(s))/0/' 'large scores.*overflowed'
 try 1 'a mask that is off by one' 's/key > row/key > row + 1/' 'causal mask is wrong'
 try 1 'LSE in base 2' 's/logf(l)/log2f(l)/' 'only LSE'
 try 1 'one head for all' 's/size_t(blockIdx.y)/0/; s/tile, heads)/tile, 1)/' 'several heads'
+try 1 'a kernel that is always causal' 's/scale, causal}/scale, true}/' 'declare it with --mask causal\.'
 try 1 'a scale of its own' 's/shape.scale \* dot/rsqrtf(shape.dim) * dot/' 'Use the one that is'
 try 1 'blocks that share an element' 's/lse\[row_index(row, shape)\] = m/lse[y] = row/' 'another block'
 try 1 'a small shared array' 's/float\[tile\]\[max_dim + 1\]/float[tile - 1][17]/' \
@@ -123,7 +125,7 @@ try 1 'a budget for sectors' '' '8832 sectors of traffic' --sector-budget 0
 # Each of the 16 blocks has 16 steps, with two barriers in each.
 try 1 'a budget for barriers' '' '512 barriers, and the budget' --barrier-budget 0
 # Under the mask, 136 of the 256 tiles of K and V are read.
-try 1 'a budget for the causal mask' '' 'has 56% as much traffic' --causal-budget 0
+try 1 'a budget for the causal mask' '' 'has 57% as much traffic' --causal-budget 0
 try 1 'no mma' '' 'ran no mma' --needs-mma
 try 2 'a compile error' 's/expf(s - new_m);/expf(s - new_m)/' 'my.cu:[0-9]+:.*does not compile'
 try 2 'a name that is missing' 's/  P\[y\]\[x\] = p;/__match_any_sync(~0U, x);/' \
