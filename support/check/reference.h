@@ -76,6 +76,12 @@ struct Group {
 Row softmax(const Softmax& p, const SoftmaxGradients& g, Position at);
 bool sees(const Softmax& p, Position row, int j);
 
+template <class T>
+T element(const auto& view, Position at, int column) {
+  const T* head = static_cast<const T*>(view.data) + at.batch * view.batch + at.head * view.head;
+  return head[at.index * view.row + column * view.column];
+}
+
 Floats read_row(Input view, Dtype dtype, Position at, int columns);  // empty if the view is null
 double dot(const Floats& x, const Floats& y);
 void add_multiple(Vector& sum, double factor, const Floats& x);  // sum += factor x

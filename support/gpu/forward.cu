@@ -74,14 +74,14 @@ __global__ void __launch_bounds__(max_threads, (blocks_per_sm<T, D>))
   softmax.normalize(O);  // O /= l
   // In decoding, several blocks share these rows' keys, and a later kernel merges their results.
   if (p.parts > 1) return store_part(p, work, Result::O, row, O, &softmax);
-  if (p.fold) return store_folded<T>(p, work, row, O, softmax);
   store_lse(p, work, row, softmax);
   store(query_matrix<T>(p.o, p, work), row, O, /*staging=*/Q);
 }
 
 template <class T, int D, int Bc>
 void run(const Attention& attention, Call& call) {
-  const Tiling tiling = {.loop = Loop::over_keys, .fold = fold_of(attention)};
+  Tiling tiling = {.loop = Loop::over_keys, .fold = fold_of(attention)};
+  if (tiling.fold) tiling.fewest_parts = 2;  // since it is the merge that unfolds the rows
   const Problem p =
       launch_tiles<ForwardShared<T, D, Bc>>(attend<T, D, Bc>, tiling, attention, call);
   merge_parts(p, call, p.o);

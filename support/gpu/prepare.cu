@@ -240,7 +240,7 @@ int count_parts(const Problem& p, const Tiling& tiling) {
     const int64_t wanted = tiling.blocks_at_once / (int64_t{p.batch} * heads * p.strips);
     const int fewest_keys = std::clamp(p.seq_k / 8, 256, 512);
     const int most = has_few_rows(p) ? std::max(p.seq_k / fewest_keys, 1) : 1;
-    return int(std::clamp<int64_t>(wanted, 1, most));
+    return std::max(int(std::min<int64_t>(wanted, most)), tiling.fewest_parts);
   }
   const int64_t strips = int64_t{p.batch} * p.kv_heads * p.strips;
   // Parts that are added up as they go take no more memory, but a block's heads must share L2.

@@ -269,9 +269,10 @@ inline int rows_to_cover(const Attention& p, int fold) {
 struct Tiling {
   Loop loop;
   int Br, Bc;
-  int blocks_at_once;         // on the whole GPU, roughly
-  int sum_bytes = 0;          // for each element of Q, if the kernel adds up its parts in memory
-  bool may_split = true;      // whether the kernel can store a part of a result
+  int blocks_at_once;     // on the whole GPU, roughly
+  int sum_bytes = 0;      // for each element of Q, if the kernel adds up its parts in memory
+  bool may_split = true;  // whether the kernel can store a part of a result
+  int fewest_parts = 1;
   int fold = 0;               // see Problem
   int team = 1;               // warps that own the same rows or keys
   int tiles_to_even_out = 4;  // how many work tiles of falling length each block should end with

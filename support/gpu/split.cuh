@@ -51,21 +51,6 @@ DEVICE void store_part(const Problem& p, const WorkTile& work, Result which, int
   }
 }
 
-// Stores a warp's folded rows of O, with their LSE, where they belong.
-template <class T, int Rows, int D>
-DEVICE void store_folded(const Problem& p, const Head& h, int first_row, const Fragment<Rows, D>& O,
-                         const OnlineSoftmax<Rows>& softmax) {
-  UNROLL for (int r = 0; r < O.lane_rows; r++) {
-    const auto [head, row] = p.unfold(h, first_row + row_of(r));
-    if (row >= p.seq) continue;
-    store_global(p.lse + lse_index(p, h.batch, head, row), p.lse_of(softmax.m[r], softmax.l[r]));
-    UNROLL for (int c = 0; c < O.lane_columns; c++) {
-      T* element = address<T>(p.o, h.batch, head, row, column_of(c));
-      if (column_of(c) < p.dim) store_global(element, round_to<T>(O(r, c)));
-    }
-  }
-}
-
 // Merges the parts, if there are any, into O and its LSE, or into dK and dV.
 void merge_parts(const Problem& p, Call& call, const Output& first, const Output& second = {});
 

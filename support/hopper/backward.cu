@@ -135,7 +135,7 @@ struct KeyGradients {
   // dSᵀ = Pᵀ ∘ (dPᵀ - δ), once dP is ready. `younger` matmuls were started after it.
   template <int younger>
   DEVICE Rounded<T, Br> differentiate(const Rounded<T, Br>& P, Accumulator<Br>& dP) {
-    const ColumnValues<early> delta(block.delta[t % stages] + first_stat);
+    const ColumnValues<D == 64 ? 8 : early> delta(block.delta[t % stages] + first_stat);
     wait_for<younger>(dP);
     for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - delta(c)); });
     return Rounded<T, Br>(dP);
@@ -224,7 +224,7 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
     if (uniform(warp()) == 0) block.produce(a);
     // Even the first work tile comes from the counter, so no block waits for one yet to start.
     const auto next_index = [&](int /*n*/) { return take_next(a.sums.counters); };
-    if (uniform(warp()) == 1) block.schedule.write(a.p, next_index, &a.stats.huge_rows);
+    if (uniform(warp()) == 1) block.schedule.write(a.p, next_index, false, &a.stats.huge_rows);
     if constexpr (fused) a.sums.template roll<T>(a.p, a.dq);
   } else if (role <= Block::consumers) {
     raise_registers<consumer_registers>();

@@ -136,7 +136,16 @@ struct Forward {
     if (consumers == 3 && row < 0) return;  // this warp's rows all lie above row 0
     softmax.normalize(O);
     if (p.parts > 1) return store_part(p, work, Result::O, row, O, &softmax);
-    if (p.fold) return store_folded<T>(p, work, row, O, softmax);
+    if (!Block::by_sequence && !Block::alibi && p.fold) {
+      const Folded start = {p, work, row};
+      store_rows(Rounded<T, D>(O), a.result, start);
+      UNROLL for (int r = 0; r < 2; r++) {
+        const auto [batch, head, own_row] = start + row_of(r);
+        const float lse = p.lse_of(softmax.m[r], softmax.l[r]);
+        if (own_row < p.seq) p.lse[lse_index(p, batch, head, own_row)] = lse;
+      }
+      return;
+    }
     const Sequence sequence = block.sequence(p, n);
     const Coordinates to = {work.batch, work.head, sequence.first_row + row};
     const int end_row = sequence.first_row + sequence.seq;

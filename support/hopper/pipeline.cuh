@@ -181,13 +181,14 @@ struct Schedule {
 
   // `next_index` gives the number of the block's next work tile. A loop over the rows also has to
   // know which of its steps have huge ones.
-  DEVICE void write(const Problem& p, auto next_index, const HugeTable* huge_rows = nullptr) {
+  DEVICE void write(const Problem& p, auto next_index, bool jumps,
+                    const HugeTable* huge_rows = nullptr) {
     unsigned t = 0;
     for (int n = 0, index; (index = next_index(n)) < p.work_tiles; n++) {
       const WorkTile work = p.work_tile(index);
       works[n % length] = work;
       for (int head = 0; head < p.block_heads; head++) {
-        VisibleTiles tiles(p, work, huge_rows ? 0 : jump_to_nearest_keys(p, work));
+        VisibleTiles tiles(p, work, jumps ? jump_to_nearest_keys(p, work) : 0);
         const auto next_step = [&] {
           const Head h = {work.batch, work.head + head};
           if (!huge_rows) return tiles.next();

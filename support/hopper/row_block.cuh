@@ -158,7 +158,7 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
   if (const int role = warpgroup(); role == 0) {
     lower_registers<Block::consumers == 2 ? 40 : 32>();
     if (uniform(warp()) == 0) block.produce(a);
-    if (uniform(warp()) == 1) block.schedule.write(a.p, a.scheduler);
+    if (uniform(warp()) == 1) block.schedule.write(a.p, a.scheduler, Block::is_forward);
   } else {
     raise_registers<Block::consumers == 2 ? 232 : 160>();
     Consumer{block, role - 1}.run(a);

@@ -37,7 +37,7 @@ DEVICE Sequence find_sequence(const Problem& p, int& strip) {
 struct SequenceSchedule : Schedule {
   Sequence sequences[length];  // one for each work tile
 
-  DEVICE void write(const Problem& p, auto next_index) {
+  DEVICE void write(const Problem& p, auto next_index, bool /*jumps*/) {
     unsigned n = 0, t = 0;
     for (int taken = 0, index; (index = next_index(taken)) < p.work_tiles; taken++) {
       WorkTile work = p.work_tile(index);

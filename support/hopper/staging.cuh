@@ -28,11 +28,13 @@ DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
 }
 
 // Writes a warp's X with no buffer. A swap within the quad turns four pairs into one 16-byte store.
+// `start + n` is the place of X's row n.
 template <class T, int N>
-DEVICE void store_rows(const Rounded<T, N>& X, const Destination& to, Coordinates at,
+DEVICE void store_rows(const Rounded<T, N>& X, const Destination& to, auto start,
                        int first_column = 0) {
   UNROLL for (int r = 0; r < 2; r++) {
-    T* row = address<T>(to.view, at.batch, at.head, at.row + row_of(r));
+    const Coordinates at = start + row_of(r);
+    T* row = address<T>(to.view, at.batch, at.head, at.row);
     UNROLL for (int first = 0; first < N; first += 32) {
       const auto pair = [&](int j) {
         return first + 8 * j < N ? X.pairs[first / 4 + 2 * j + r] : 0;
@@ -40,7 +42,7 @@ DEVICE void store_rows(const Rounded<T, N>& X, const Destination& to, Coordinate
       uint32_t eight[] = {pair(0), pair(1), pair(2), pair(3)};
       transpose_in_quad(eight);
       const int column = first_column + first + 8 * (lane() % 4);
-      if (at.row + row_of(r) >= to.rows || column >= to.columns) continue;
+      if (at.row >= to.rows || column >= to.columns) continue;
       *reinterpret_cast<uint4*>(row + column) = {eight[0], eight[1], eight[2], eight[3]};
     }
   }

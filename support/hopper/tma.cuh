@@ -14,6 +14,18 @@ struct Coordinates {
   DEVICE Coordinates operator+(int rows) const { return {batch, head, row + rows}; }
 };
 
+// The same for a tile whose rows may be those of several folded heads.
+struct Folded {
+  const Problem& p;
+  Head first;
+  int row;
+
+  DEVICE Coordinates operator+(int rows) const {
+    const Problem::Place at = p.unfold(first, row + rows);
+    return {first.batch, at.head, at.row};
+  }
+};
+
 struct InputMaps {
   CUtensorMap q, d_o, k, v;
 };
