@@ -147,10 +147,7 @@ void generate_masks(AttentionWorkload& w, const Options& o) {
   }
   if (o.bias == RandomMask::none) return;
   if (p.bias.data) refuse("give --bias or bias.npy, not both");
-  // Another mask may leave a row only keys with the penalty. Near -65504, fp32 is too coarse to
-  // hold that row's scores, so the bias then hides its keys outright.
-  const float penalty = p.ranges.data || p.hidden.data ? -INFINITY : lowest_fp16;
-  p.bias = random_bias(w.memory, o.bias, scores_of(p), o.seed, penalty);
+  p.bias = random_bias(w.memory, o.bias, scores_of(p), o.seed);
 }
 
 // ---- The problem's sizes, and the form of its files ----

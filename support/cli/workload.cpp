@@ -62,9 +62,8 @@ void add_pattern(AttentionWorkload& w, const MaskPattern& pattern, const Pattern
   });
 }
 
-View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores, uint64_t seed,
-                              float penalty) {
-  return random_mask(memory, kind, scores, seed, penalty, /*spared_keys=*/1);
+View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores, uint64_t seed) {
+  return random_mask(memory, kind, scores, seed, lowest_fp16, /*spared_keys=*/1);
 }
 
 View<const uint8_t> random_hidden(Memory& memory, RandomMask kind, Shape scores, uint64_t seed) {

@@ -74,8 +74,7 @@ enum class RandomMask : uint8_t { none, padding, dense };
 inline constexpr float lowest_fp16 = -65504;
 
 // The first key is spared, so that every row of a causal problem has one key without the penalty.
-View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores, uint64_t seed = 0,
-                              float penalty = lowest_fp16);
+View<const float> random_bias(Memory& memory, RandomMask kind, Shape scores, uint64_t seed = 0);
 View<const uint8_t> random_hidden(Memory& memory, RandomMask kind, Shape scores, uint64_t seed);
 
 }  // namespace flash::cli
