@@ -222,18 +222,21 @@ format-check:
 	clang-format --dry-run --Werror $(FILES)
 
 # Headers are checked with the files that include them. Kernels are read as nvcc reads them.
-linted = $(patsubst support/cli/%.cpp,support/cli/all.cpp,$(filter %.cpp %.cu,$(FILES)))
+linted = $(patsubst support/cli/%.cpp,support/cli/all.cpp,$(filter %.cpp $(if $(NVCC),%.cu),$(FILES)))
 lint: $(linted:%=lint/%)
 lint/examples/%: language += -I.
-tidy = clang-tidy --quiet $< -- $(language) $(cuda_flags) -isystem $(BUILD)/include
+tidy = clang-tidy --quiet $(checks) $< -- $(language) $(cuda_flags) -isystem $(BUILD)/include
 as_cuda = -x cuda --cuda-path=$(cuda) --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
           -isystem $(cuda)/include/cccl -Wno-unknown-cuda-version -Xclang -target-sdk-version=12.0
 lint/%.cpp: %.cpp | $(BUILD)/include
 	$(call say,lint,$<)
 	$(tidy) $(OPENMP) -idirafter $(shell $(CXX) -print-file-name=include)
-lint/%.cu: %.cu
+lint/%.cu: %.cu | $(BUILD)/include
 	$(call say,lint,$<)
-	$(tidy) $(if $(NVCC),$(as_cuda),-x c++)
+	$(tidy) $(as_cuda)
+# This one is for the emulator alone, so it is read as C++, with the PTX left out.
+lint/tests/emulator_test.cu: as_cuda = -x c++ -D'asm(...)=asm("")' -D'volatile(...)=("")'
+lint/tests/emulator_test.cu: checks = --checks=-misc-unused-parameters,-bugprone-branch-clone
 
 # Every header compiles alone. Without nvcc, the .cuh headers are left out.
 check-headers: $(addprefix alone/,$(filter %.h $(if $(NVCC),%.cuh),$(FILES)))

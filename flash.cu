@@ -278,7 +278,8 @@ __global__ void __launch_bounds__(threads, 2)
 // One block for each tile of each head. More than 48 KB of shared memory has to be asked for.
 template <class Tiles, class Kernel, class... Arguments>
 void launch(Kernel kernel, Shape shape, cudaStream_t stream, Arguments... arguments) {
-  const dim3 blocks(min(shape.heads, 8), (shape.seq - 1) / Tiles::rows + 1, (shape.heads + 7) / 8);
+  const int heads = shape.heads, tiles = (shape.seq - 1) / Tiles::rows + 1;
+  const dim3 blocks(heads < 8 ? heads : 8, tiles, (heads + 7) / 8);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Tiles));
   kernel<<<blocks, threads, sizeof(Tiles), stream>>>(arguments..., shape);
   if (const auto error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));

@@ -408,7 +408,7 @@ void launch(void (*kernel)(Problem), const bf16* q, const bf16* k, const bf16* v
   };
   const Problem p = {map(q, 64), map(k, Bc), map(v, Bc),     o,     lse,
                      heads,      seq,        scale * log2_e, causal};
-  const dim3 blocks(min(heads, 8), (seq - 1) / Br<D> + 1, (heads + 7) / 8);
+  const dim3 blocks(heads < 8 ? heads : 8, (seq - 1) / Br<D> + 1, (heads + 7) / 8);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<D>));
   kernel<<<blocks, 128 * (1 + consumers<D>), sizeof(Shared<D>), stream>>>(p);
   if (const auto error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));

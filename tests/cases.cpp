@@ -344,7 +344,7 @@ void for_each_case(const std::vector<Case>& cases, Backend backend,
 }
 
 flash::Check expect_right(const Trial& t) {
-  const flash::Check check = t.check({check_effort});
+  flash::Check check = t.check({check_effort});
   CHECK_MESSAGE(check.passed(), check.failure());
   if (!check.sampled() || t.backend == Backend::cpu) return check;
 
@@ -352,7 +352,7 @@ flash::Check expect_right(const Trial& t) {
   add_outputs(on_cpu, cli::Layout::bshd);
   REQUIRE(bool(on_cpu.attempt()));
   if (disagreement(tensors_of(t), tensors_of(on_cpu), check).empty()) return check;
-  const flash::Check whole = t.check();  // some row has a far higher limit, or is wrong
+  flash::Check whole = t.check();  // some row has a far higher limit, or is wrong
   CHECK_MESSAGE(whole.passed(), whole.failure());
   return whole;
 }

@@ -205,7 +205,7 @@ void leave_out_each_barrier(const std::function<std::string()>& failure, size_t 
 void for_each_element(const Tensor& tensor, const std::function<void(int, int, int, int)>& body);
 void set(const Tensor& tensor, int batch, int head, int row, int column, float x);
 void fill(const Tensor& tensor, float value);
-void set_ramp(const Tensor& tensor, float first);  // every element of row j becomes first + j
+void set_ramp(const Tensor& v, float first);  // every element of row j becomes first + j
 Tensor rows_of(const Tensor& tensor, int begin, int end);
 std::vector<float> values_of(const Tensor& tensor);
 bool all_finite(const Tensor& tensor);

@@ -71,7 +71,7 @@ TEST_CASE("simple: refuses what it lacks, by name") {
 TEST_CASE("emulator: a tensor may lie below 4 GB") {
   Trial t({.seq = 16}, Backend::emulated);
   constexpr size_t bytes = sizeof(bf16) * 16 * 64;
-  void* wanted = reinterpret_cast<void*>(0x30000000);  // NOLINT(performance-no-int-to-ptr)
+  void* wanted = reinterpret_cast<void*>(0x30000000);
   void* low = mmap(wanted, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   REQUIRE(low == wanted);
   t.p.k.data = std::memcpy(low, t.p.k.data, bytes);

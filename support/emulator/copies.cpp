@@ -174,7 +174,6 @@ void copy_bytes(Step& s) {
   copy.finish(bytes);
 }
 
-// NOLINTNEXTLINE(performance-no-int-to-ptr): a register holds it
 CUtensorMap& map_at(const Step& s, int operand) {
   return *reinterpret_cast<CUtensorMap*>(s.at(operand));
 }

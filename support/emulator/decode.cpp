@@ -33,6 +33,8 @@ std::vector<string> split(const char* text) {
   return tokens;
 }
 
+int number(const char* digits) { return int(std::strtol(digits, nullptr, 10)); }
+
 bool parse_type(const string& name, Type& type) {
   const std::pair<const char*, Type> reals[] = {
       {"f32", {Type::f32, 4}},      {"tf32", {Type::tf32, 4}}, {"f16", {Type::f16, 2}},
@@ -40,7 +42,7 @@ bool parse_type(const string& name, Type& type) {
   for (const auto& [known, meaning] : reals) {
     if (name == known) return type = meaning, true;
   }
-  const int bits = name.empty() ? 0 : std::atoi(name.c_str() + 1);
+  const int bits = name.empty() ? 0 : number(name.c_str() + 1);
   if (name != "pred" && (!std::strchr("bus", name[0]) || bits < 8 || bits > 64)) return false;
   type = {name[0] == 's' ? Type::signed_integer : Type::bits, bits == 0 ? 1 : bits / 8};
   return true;
@@ -75,8 +77,8 @@ bool look_up(Instruction& in) {
     const string modifier = in.name.substr(dot + 1, end - dot - 1);
     in.modifiers |= Modifier::bit_of(modifier.starts_with("shared") ? "shared" : modifier);
     if (modifier[0] == 'm' && std::isdigit(modifier[1])) {
-      in.n = std::atoi(&modifier[modifier.find('n') + 1]);
-      in.k = std::atoi(&modifier[modifier.find('k') + 1]);
+      in.n = number(&modifier[modifier.find('n') + 1]);
+      in.k = number(&modifier[modifier.find('k') + 1]);
     }
     const bool is_type = types < in.types.size() && parse_type(modifier, in.types[types]);
     types += is_type;
@@ -102,12 +104,16 @@ class Decoder {
     if (program.unknown.empty()) program.unknown = what;
   }
   string take() { return at_ < tokens_.size() ? tokens_[at_++] : ";"; }
-  bool take(const char* token) { return at_ < tokens_.size() && tokens_[at_] == token && ++at_; }
+  bool take(const char* token) {
+    const bool found = at_ < tokens_.size() && tokens_[at_] == token;
+    at_ += found;
+    return found;
+  }
 
   int slot_of(string name) {
     if (name.starts_with("%%")) name.erase(0, 1);
-    if (name[0] == '%' && std::isdigit(name[1]) && std::atoi(&name[1]) < operands_) {
-      return std::atoi(&name[1]);
+    if (name[0] == '%' && std::isdigit(name[1]) && number(&name[1]) < operands_) {
+      return number(&name[1]);
     }
     const auto [entry, is_new] = slots_.emplace(name, operands_ + slots_.size());
     if (!is_new) return entry->second;
@@ -205,7 +211,6 @@ char* Step::address(int operand, bool is_shared) const {
   uint64_t sum = at(operand);
   for (int i = 1; i < size(operand); ++i) sum += at(operand, i);
   const bool is_offset = is_shared && (at(operand) >> 32 == 0 || int64_t(sum) < 0);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): a register holds it
   return static_cast<char*>(is_offset ? __cvta_shared_to_generic(sum)
                                       : reinterpret_cast<void*>(sum));
 }

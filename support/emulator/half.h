@@ -6,7 +6,7 @@
 #include "support/common/numbers.h"
 #include "support/emulator/cuda.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses): the names are CUDA's
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's
 #define CUDA_16_BIT_FLOAT(Type, Pair, Bits, name)                                     \
   struct Type##_raw {                                                                 \
     unsigned short x;                                                                 \
@@ -116,4 +116,4 @@ inline bool __hlt(float a, float b) { return a < b; }
 inline bool __hle(float a, float b) { return a <= b; }
 inline bool __hisnan(float a) { return std::isnan(a); }
 inline int __hisinf(float a) { return std::isinf(a) ? (a > 0 ? 1 : -1) : 0; }
-// NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
+// NOLINTEND(bugprone-reserved-identifier)

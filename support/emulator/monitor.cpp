@@ -445,7 +445,7 @@ Monitor::~Monitor() {
   watcher.reset();
 }
 
-std::string Monitor::suspicion() const { return watcher->suspicion(); }
+std::string Monitor::suspicion() const { return watcher ? watcher->suspicion() : ""; }
 
 void* allocate(const char* name, size_t elements, int element_bytes, bool is_input) {
   const Region::Kind kind = is_input ? Region::input : Region::global;
@@ -498,7 +498,7 @@ std::string source_line(const void* code) {
   return known[code] = concat(lines[0], " (called from ", join(std::span(lines).subspan(1)), ")");
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses): the compiler's names
+// NOLINTBEGIN(bugprone-reserved-identifier): the compiler's names
 #define HOOK(name, access, bytes)                                     \
   extern "C" void __tsan_##name##bytes(char* address) {               \
     hook(access, address, bytes, bytes, __builtin_return_address(0)); \
@@ -518,6 +518,6 @@ HOOKS(volatile_read, Access::polling_read)
 HOOKS(volatile_write, Access::global_write)
 extern "C" void __tsan_init() {}
 extern "C" void __tsan_vptr_update(void** /*address*/, void* /*value*/) {}
-// NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
+// NOLINTEND(bugprone-reserved-identifier)
 
 }  // namespace flash::emulated

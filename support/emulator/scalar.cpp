@@ -126,12 +126,10 @@ void add_atomically(Step& s) {
 
 void ignore(Step& /*step*/) {}
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the argument is the whole of a return statement
 #define REAL(x) \
   [](float a, [[maybe_unused]] float b, [[maybe_unused]] float c) -> float { return x; }
 #define INTEGER(x) \
   [](uint64_t a, [[maybe_unused]] uint64_t b, [[maybe_unused]] uint64_t c) -> uint64_t { return x; }
-// NOLINTEND(bugprone-macro-parentheses)
 constexpr const char* arithmetic = "TYPE rn ftz approx full lo wide ";
 constexpr const char* memory =
     "TYPE global shared* v2 v4 nc weak volatile relaxed acquire release acq_rel cta gpu sys ca cg "

@@ -15,7 +15,7 @@
 #include "support/emulator/monitor.h"
 #include "support/emulator/tensor_map.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses): the names are CUDA's
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's
 
 // ---- The language
 
@@ -296,4 +296,4 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, in
   }
   return cudaSuccess;
 }
-// NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
+// NOLINTEND(bugprone-reserved-identifier)

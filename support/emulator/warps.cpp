@@ -134,8 +134,7 @@ void __syncwarp(unsigned mask, Site site) {
 
 // Its kind is its line, so that the lanes of a warp cannot meet at two different ones.
 void __syncthreads(Site site) {
-  const void* line =
-      reinterpret_cast<void*>(intptr_t{site.line});  // NOLINT(performance-no-int-to-ptr)
+  const void* line = reinterpret_cast<void*>(intptr_t{site.line});
   if (!is_left_out(site)) arrive_at_barrier({line, whole_warp, site, CALLER}, 0, 0, true);
 }
 

@@ -9,7 +9,7 @@ struct Judge {
   bool is_exercise = false;  // then it must write LSE, and is spared no trial
 
   // Prints as it goes, and says whether the file passed. Throws if it cannot be judged.
-  bool judge(const std::string& source, const flash::Texts& options);
+  bool judge(const std::string& source, const flash::Texts& words);
   flash::Json json(bool passed, const std::string& error) const;
 
   std::optional<flash::Json> emulator, gpu;  // what each run found
