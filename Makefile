@@ -47,7 +47,8 @@ library := $(call objects,$(kernels:%=emulated/%) \
 checker := $(call objects,$(wildcard support/check/*.cpp) reference.cpp)
 ladder := $(wildcard support/cli/*.cu)
 cli := $(call objects,support/cli/all.cpp $(ladder:%=watched/%) support/emulator/monitor.cpp) $(checker)
-tests := $(call objects,$(filter-out $(fuzzers),$(wildcard tests.cpp tests/*.cpp)))
+tests := $(call objects,$(filter-out $(fuzzers) $(if $(SANITIZE),%_hopper_test.cpp), \
+           $(wildcard tests.cpp tests/*.cpp)))
 version := $(shell sed -n 's/.* version = "\(.*\)";/\1/p' flash.h)
 
 # ---- The C++ compiler

@@ -40,10 +40,11 @@ $(BUILD)/watched/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter) $(stand_ins)
 	$(call say,emulated,$<)
 	$(emulate) $< $@ $(watched_flags) $(own_flags)
 
-# The tests have kernels of their own, and the hopper back end.
-$(BUILD)/flash-tests: $(monitor) $(call objects,emulated/tests/emulator_test.cu \
+# The tests have kernels of their own, and the hopper back end. The sanitizers cannot see into a
+# watched file, so their build leaves those out.
+$(BUILD)/flash-tests: $(monitor) $(call objects,emulated/tests/emulator_test.cu $(if $(SANITIZE),, \
   $(addprefix watched/,$(wildcard support/hopper/*.cu) tests/instructions.cu) \
-  $(if $(hopper),tests/instructions.cu))
+  $(if $(hopper),tests/instructions.cu)))
 $(BUILD)/tests/instructions.cu.o: targets = 90a
 $(BUILD)/emulated/tests/%.cu.o: own_flags = -O1 -isystem $(BUILD)/include
 $(BUILD)/emulated/tests/emulator_test.cu.o: | $(BUILD)/include

@@ -62,6 +62,8 @@ template <class T, int D, int consumer_count, int keys, int row_inputs, Variant 
 struct RowBlock {
   static constexpr int consumers = consumer_count, Br = consumers * warpgroup_rows, Bc = keys;
   static constexpr bool is_forward = row_inputs == 1, alibi = variant == Variant::alibi;
+  static constexpr bool jumps =
+      is_forward && D <= 128;  // above that, the softmax counts for little
   static constexpr bool by_sequence = variant == Variant::by_sequence;
   using RowTile = PanelTile<T, warpgroup_rows, D>;
   using KeyTile = PanelTile<T, Bc, D>;
@@ -158,7 +160,7 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
   if (const int role = warpgroup(); role == 0) {
     lower_registers<Block::consumers == 2 ? 40 : 32>();
     if (uniform(warp()) == 0) block.produce(a);
-    if (uniform(warp()) == 1) block.schedule.write(a.p, a.scheduler, Block::is_forward);
+    if (uniform(warp()) == 1) block.schedule.write(a.p, a.scheduler, Block::jumps);
   } else {
     raise_registers<Block::consumers == 2 ? 232 : 160>();
     Consumer{block, role - 1}.run(a);
