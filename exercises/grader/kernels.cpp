@@ -216,7 +216,7 @@ void grade_mma_fragment(Scores kernel) {
           "the dimensions are mixed up. a[2], a[3] and b1 are 8 columns to the right.");
   try_mma(kernel, "random, dim 80", random_tile(mma_rows, 80), random_tile(mma_keys, 80),
           "the columns must advance with `first`, and the rows of Q and K are `dim` apart.");
-  pass("A row of S lies in one quad, so its maximum takes two shuffles: support/gpu/fragment.cuh.");
+  pass("A row of S lies in one quad, so its maximum takes two shuffles: see flash.cu.");
 }
 
 void grade_bank_conflicts(Transpose kernel) {
