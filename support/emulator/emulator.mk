@@ -17,9 +17,9 @@ $(BUILD)/emulated/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter)
 # For a file that is written against the CUDA Toolkit, textbook.h and include/ stand in for its
 # headers. These are left empty: textbook.h has their names, or else kernels seldom use any.
 stand_ins := $(patsubst %,$(BUILD)/cuda/%.h,cuda cudaTypedefs cuda_runtime cuda_runtime_api \
-               cuda_fp16 cuda_bf16 cuda_fp8 device_launch_parameters math_constants vector_types \
-               vector_functions driver_types cuda_profiler_api cublas_v2 cublasLt curand \
-               curand_kernel cooperative_groups/reduce cooperative_groups/memcpy_async)
+               cuda_fp16 cuda_bf16 cuda_fp8 device_launch_parameters device_functions builtin_types \
+               math_constants vector_types vector_functions driver_types cuda_profiler_api cublas_v2 \
+               cublasLt curand curand_kernel cooperative_groups/reduce cooperative_groups/memcpy_async)
 textbook = -I$(BUILD)/cuda -Isupport/emulator/include -include support/emulator/textbook.h
 $(stand_ins): $(clean_first)
 	@mkdir -p $(@D)

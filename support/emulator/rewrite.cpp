@@ -1,9 +1,10 @@
-// A filter that turns preprocessed CUDA into C++. It changes four things, and moves no line:
+// A filter that turns preprocessed CUDA into C++. It changes five things, and moves no line:
 //
 //     kernel<<<grid, block>>>(x)       launcher([&](auto... a) { kernel(a...); }, grid, block)(x)
 //     __shared__ float a[8];           static thread_local float (&a)[8] = SharedArray{"a"};
 //     asm("text" : "=r"(x) : "f"(y))   run_asm(the decoded text, output(x), y)
 //     __launch_bounds__(n) ... {       { enter_kernel(n);
+//     int users_main() { ... }         int users_main() { throw; }
 //
 // What is malformed stays as it is, for the compiler to report.
 #include <cctype>
@@ -18,7 +19,7 @@ using std::string;
 struct Token {
   string space;  // what comes before it, with any line markers and pragmas
   string text;   // a word, a literal, or one other character
-  bool is_in_system_header;
+  bool is_in_system_header, is_users;
 };
 std::vector<Token> tokens;
 const string ours = " ::flash::emulated::";
@@ -42,17 +43,19 @@ size_t end_of_token(const string& source, size_t start) {
 }
 
 void read_tokens(const string& source) {
-  bool is_system = false;
+  bool is_system = false, is_users = false;  // only our own files have relative paths
   for (size_t at = 0, space = 0; at < source.size();) {
     if (source[at] == '#') {
       const string line = source.substr(at, source.find('\n', at) - at);
       if (line[1] == ' ') is_system = line.find(" 3", line.rfind('"')) != string::npos;
+      if (line[1] == ' ') is_users = line.find("\"/") != string::npos;
       at += line.size();
     } else if (std::isspace(source[at] & 0xff)) {
       ++at;
     } else {
       const size_t end = end_of_token(source, at);
-      tokens.push_back({source.substr(space, at - space), source.substr(at, end - at), is_system});
+      tokens.push_back(
+          {source.substr(space, at - space), source.substr(at, end - at), is_system, is_users});
       space = at = end;
     }
   }
@@ -111,6 +114,9 @@ void rewrite_launch(size_t i) {
     end = find(end + 1, " > ; ");
   }
   if (start >= i || !is(end, " > ")) return;
+  for (size_t n = end + 3, last = partner(n); n < last; ++n) {
+    if (is(n, " __null ")) tokens[n].text = "nullptr";  // as an `auto`, NULL would be a long
+  }
   take(i, i + 2);
   take(end, end + 2);
   tokens[start].text.insert(0, ours + "launcher([&](auto... arguments_) { ");
@@ -162,6 +168,24 @@ void rewrite_asm(size_t keyword) {
   tokens[keyword].text = "void()";
 }
 
+// The judge never calls the user's `main`, which may well need more of CUDA than the emulator has.
+void empty_main(size_t name) {
+  const size_t body = partner(name + 1) + 1;
+  if (!is(body, " { ")) return;
+  take(body + 1, partner(body) - 1);
+  tokens[body].text = "{ throw;";
+}
+
+// Many kernels have a namespace `flash` too, whose names must not clash with ours.
+void rename_users_namespace() {
+  bool is_declared = false;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (!tokens[i].is_users || tokens[i].text != "flash") continue;
+    is_declared |= is(i - 1, " namespace ") && !is(i - 2, " using ");
+    if (is_declared) tokens[i].text = "users_flash";
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -169,9 +193,11 @@ int main() {
   char buffer[1 << 16];
   while (const size_t n = std::fread(buffer, 1, sizeof buffer, stdin)) source.append(buffer, n);
   read_tokens(source);
+  if (source.find("support/gpu/") == string::npos) rename_users_namespace();
   bool is_kernel = false;
   for (size_t i = 0; i < tokens.size(); ++i) {
     if (tokens[i].is_in_system_header) continue;
+    if (is(i, " users_main ")) empty_main(i);
     if (is(i, " asm __asm__ __asm ")) rewrite_asm(i);
     if (is(i, " __noinline__ ") && !is(i - 1, " ( , : ")) take(i, i);
     if (is(i, " __shared__ ")) rewrite_shared(i);

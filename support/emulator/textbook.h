@@ -24,6 +24,8 @@
 #define __host__
 #define __constant__
 #define __forceinline__ inline
+#define __maxnreg__(registers)
+#define __builtin_assume(condition)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 using flash::emulated::blockDim, flash::emulated::gridDim;
@@ -82,10 +84,15 @@ CUDA_STORE(__stcs)
 #define __cosf cosf
 #define CUDART_INF_F INFINITY
 #define CUDART_NAN_F NAN
+#define CUDART_INF_FP16 __half(INFINITY)
+#define CUDART_INF_BF16 __nv_bfloat16(INFINITY)
+#define CUDART_ZERO_FP16 __half(0)
+#define CUDART_ZERO_BF16 __nv_bfloat16(0)
 #define CUDART_L2E_F 1.442695041F
 #define CUDART_LN2_F 0.693147181F
 using flash::emulated::__fdividef, flash::emulated::__fmul_rn;
 using flash::emulated::__ffs, flash::emulated::__popc;
+inline float fdividef(float x, float y) { return x / y; }
 inline float __fadd_rn(float x, float y) { return x + y; }
 inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 inline float __frcp_rn(float x) { return 1 / x; }
@@ -135,6 +142,7 @@ using flash::emulated::__shfl_sync, flash::emulated::__shfl_xor_sync;
 using flash::emulated::__syncthreads, flash::emulated::__syncwarp;
 using flash::emulated::__syncthreads_and, flash::emulated::__syncthreads_or;
 using flash::emulated::__syncthreads_count;
+inline void __trap() { flash::emulated::fault("The kernel called __trap()"); }
 
 // The judge runs one thread at a time, so these need only say that they are atomic.
 #define CUDA_ATOMIC(name, Types, update, ...)                                    \
@@ -167,11 +175,14 @@ inline float4 atomicAdd(float4* address, float4 value) {
 // ---- The runtime. Every call succeeds, because a failure ends the trial with its own message.
 
 #define CUDART_VERSION 12040
+#define CUDA_VERSION CUDART_VERSION
 enum cudaError {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorMemoryAllocation,
-  cudaErrorNotSupported
+  cudaErrorInvalidConfiguration,
+  cudaErrorNotSupported,
+  cudaErrorUnknown
 };
 using cudaError_t = cudaError;
 using cudaEvent_t = void*;
@@ -187,6 +198,7 @@ enum cudaFuncAttribute {
   cudaFuncAttributePreferredSharedMemoryCarveout
 };
 inline constexpr int cudaSharedmemCarveoutMaxShared = 100, cudaFuncCachePreferShared = 1;
+inline constexpr cudaStream_t cudaStreamDefault = nullptr, cudaStreamPerThread = nullptr;
 inline constexpr int cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2;
 
 // An H100's.

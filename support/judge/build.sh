@@ -14,7 +14,7 @@ line='^([^:]*\/)?([^:]*:[0-9]+):'
 unknown='error: .*(declared|name a type|namespace-name|declaration|no arguments|not a member)'
 missing=$(sed -En -e "s/$line.*fatal error: ([^:]*): No such file.*/ <\3> (\2)/p" \
   -e "/$unknown/s/$line[^']*'([^' ]*)'.*/ \3 (\2)/p" "$log" |
-  grep -E '^ (<(cu|coop|thrust|nv|torch|ATen)|__|cu(da)?[A-Z]|CU|atomic|make_|tex)' |
+  grep -E '^ (<(cu|coop|thrust|nv|torch|ATen)|__|cu(da|blas|rand)?[A-Z]|CU|atomic|make_|tex)' |
   sort -us -k1,1 | head -n 8 | paste -sd, -)
 case $missing in
   *'<torch/'* | *'<ATen/'*)

@@ -9,6 +9,10 @@
 
 namespace wmma = nvcuda::wmma;
 
+namespace flash {  // this and `fp16` are also names of ours
+using fp16 = half;
+}
+
 constexpr int side = 16, warps = 2, keys = 32, padding = 8;
 
 template <int D>
@@ -21,7 +25,8 @@ __device__ void start_loading(half (&tile)[keys][D + padding], const half* from)
 
 // A warp has 16 rows, and two lanes share the softmax of each.
 template <int D>
-__global__ void attend(const half* q, const half* k, const half* v, half* o, int seq) {
+__global__ void attend(const half* q, const half* k, const half* v, flash::fp16* o, float* /*lse*/,
+                       int seq) {
   __shared__ __align__(32) half K[keys][D + padding], V[keys][D + padding];
   __shared__ __align__(32) half all_P[warps][side][keys + padding];
   __shared__ __align__(32) float all_O[warps][side][D], sums[warps][side];
@@ -89,14 +94,21 @@ void forward(const half* q, const half* k, const half* v, half* o, float* /*lse*
              int seq, int dim, float /*scale*/, bool /*causal*/) {
   if (dim != 64 && dim != 128) throw std::invalid_argument("dim must be 64 or 128");
   const auto kernel = dim == 64 ? attend<64> : attend<128>;
-  kernel<<<dim3(seq / (warps * side), heads), warps * 32>>>(q, k, v, o, seq);
+  // NOLINTNEXTLINE(modernize-use-nullptr): many kernels are given NULL
+  kernel<<<dim3(seq / (warps * side), heads), warps * 32>>>(q, k, v, o, NULL, seq);
 }
 
-int main() {
+float milliseconds() {
   cudaEvent_t event = nullptr;
   cudaEventCreate(&event);
   cudaEventRecord(event);
   cudaEventSynchronize(event);
   float ms = 0;
-  return cudaEventElapsedTime(&ms, event, event) != cudaSuccess;
+  cudaEventElapsedTime(&ms, event, event);
+  return ms;
+}
+
+int main() {
+  cudaGraph_t graph = nullptr;  // the emulator has no graphs
+  return cudaGraphCreate(&graph, 0) != cudaSuccess || milliseconds() < 0;
 }

@@ -8,6 +8,8 @@ struct thread_block {
   static void sync() { __syncthreads(); }
   static unsigned thread_rank() { return flash::emulated::thread_in_block; }
   static unsigned size() { return blockDim.x * blockDim.y * blockDim.z; }
+  static dim3 thread_index() { return threadIdx; }
+  static dim3 group_index() { return blockIdx; }
 };
 inline thread_block this_thread_block() { return {}; }
 
