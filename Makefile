@@ -40,7 +40,7 @@ endif
 
 objects = $(patsubst %,$(BUILD)/%.o,$(1))
 kernels := $(sort $(wildcard support/gpu/*.cu)) softmax.cu
-emulator := $(filter-out %/monitor.cpp %/rewrite.cpp,$(wildcard support/emulator/*.cpp))
+emulator := support/emulator/all.cpp
 fuzzers := $(wildcard tests/fuzz*.cpp)
 library := $(call objects,$(kernels:%=emulated/%) \
              cpu.cpp $(wildcard support/common/*.cpp support/cpu/*.cpp) $(emulator))
@@ -141,14 +141,15 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 	@! grep -e 'Potential Performance Loss' -e 'is injected' $(@:.o=.log) >&2 || [ -z '$(WERROR)' ]
 
 # Parsing, printing and the tests gain nothing from -O2. Much of the tests' compile time would go to
-# the standard headers, so those are compiled once, ahead.
+# the standard headers, so those are compiled once, ahead. The sanitizers watch only what is tested.
+test_flags := -O1 $(if $(SANITIZE),-fno-sanitize=all -DFLASH_SANITIZED)
 $(call objects,main.cpp support/cli/all.cpp): own_flags = -O1
-$(tests): own_flags = -O1 -include $(BUILD)/standard.h -isystem $(BUILD)/include
+$(tests): own_flags = $(test_flags) -include $(BUILD)/standard.h -isystem $(BUILD)/include
 $(tests): $(BUILD)/standard.h.gch
 $(BUILD)/standard.h.gch: $(BUILD)/cxx.settings
 	printf '#include <%s>\n' algorithm chrono cmath filesystem functional future map memory \
 	  optional set span sstream string vector > $(@:.gch=)
-	$(CXX) $(flags) $(CXXFLAGS) -O1 -x c++-header $(@:.gch=) -o $@
+	$(CXX) $(flags) $(CXXFLAGS) $(test_flags) -x c++-header $(@:.gch=) -o $@
 
 define link
 $(call say,link,$@)
@@ -172,7 +173,7 @@ test: $(BUILD)/flash $(BUILD)/flash-tests
 test-full: $(BUILD)/flash $(BUILD)/flash-tests
 	FLASH=$(BUILD)/flash $(BUILD)/flash-tests --test-suite=full --no-skip $(ARGS)
 
-$(BUILD)/flash-tests: $(library) $(tests) $(cli)
+$(BUILD)/flash-tests: $(library) $(cli) $(tests)
 	$(link)
 $(tests): | $(BUILD)/include
 
@@ -223,7 +224,8 @@ format-check:
 	clang-format --dry-run --Werror $(FILES)
 
 # Headers are checked with the files that include them. Kernels are read as nvcc reads them.
-linted = $(patsubst support/cli/%.cpp,support/cli/all.cpp,$(filter %.cpp $(if $(NVCC),%.cu),$(FILES)))
+unit_of = $(or $(shell grep -l 'include "$(1)"' support/*/all.cpp),$(1))
+linted = $(foreach file,$(filter %.cpp $(if $(NVCC),%.cu),$(FILES)),$(call unit_of,$(file)))
 lint: $(linted:%=lint/%)
 lint/examples/%: language += -I.
 tidy = clang-tidy --quiet $(checks) $< -- $(language) $(cuda_flags) -isystem $(BUILD)/include

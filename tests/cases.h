@@ -172,11 +172,13 @@ struct SoftmaxTrial : Runnable<cli::SoftmaxWorkload> {
 };
 
 // The sanitizers make everything 15 times slower, so that build runs a quarter of each long table.
-#ifdef __SANITIZE_ADDRESS__
+#ifdef FLASH_SANITIZED
 inline constexpr bool sanitized = true;
 #else
 inline constexpr bool sanitized = false;
 #endif
+
+inline bool is_slow(Backend backend) { return backend == Backend::emulated || sanitized; }
 
 // Calls `body` on each case, as a subcase. It leaves out a case that the back end refuses and may
 // refuse, and fails if that could leave out all of them.

@@ -543,7 +543,7 @@ std::map<std::string, double> expect_random_problems_pass(Backend backend, int f
 }
 
 TEST_ON_EVERY_BACKEND("hard data passes the check") {
-  expect_random_problems_pass(backend, 0, backend == emulated || sanitized ? 12 : 120);
+  expect_random_problems_pass(backend, 0, is_slow(backend) ? 12 : 120);
 }
 
 // FLASH_PROBLEMS="FIRST COUNT" runs a share of them, so that processes can divide the work.

@@ -100,8 +100,6 @@ TEST_CASE("flash: the report") {
                     "99th", "TFLOP/s", "backward", "would take 6.4 kB", "\nPASSED\n"});
   CHECK(!has(run.out, "note"));
   Run("--seq 16 --heads 1 --backend emulated").check_report({"bank conflicts"});
-  Run("--seq 8k --heads 1 --dim 8 --iters 0")
-      .check_report({"sampled: ", " of 8192 rows", "\nPASSED (sampled)\n"});
   Run("--help").check_report({"--kv-heads N", "--check DIR"});
   CHECK(Run("--version").out == concat("flash ", version, "\n"));
 }
@@ -313,7 +311,7 @@ TEST_CASE("flash: files as people name and save them") {
   Run("", packed).check_output("o.npy", {4, 1, 1}, {2, 2, 2, 4});
 }
 
-TEST_CASE("flash: --check compares every row, and --sample says that it did not") {
+TEST_CASE("flash: --check compares every row, and a sample says that it is one") {
   constexpr int rows = 12'000;
   const std::string zeros = npy({rows, 1}), ones = npy({rows, 1}, {1});
   Files files = {{"q.npy", zeros}, {"k.npy", zeros}, {"v.npy", ones}, {"o.npy", ones}};
@@ -324,6 +322,8 @@ TEST_CASE("flash: --check compares every row, and --sample says that it did not"
   const Run all("--causal --check in", files);
   all.check_error(1, "row 7001");
   CHECK(all.out.ends_with("\nFAILED\n"));
+  Run("--seq 8k --heads 1 --dim 8 --iters 0")
+      .check_report({"sampled: ", " of 8192 rows", "\nPASSED (sampled)\n"});
 }
 
 TEST_CASE("flash: a failed check has status 1, and says why") {

@@ -98,7 +98,7 @@ TEST_ON_EVERY_BACKEND("scores too large for LSE to hold log l") {
 
 // Each row's weight is all on one key, so dV sums to dO only if every kernel finds the same scores.
 TEST_WITH_RAMP("huge random scores") {
-  const int longest = ramp.backend == Backend::emulated ? 130 : 2000;  // hopper fuses its backward
+  const int longest = is_slow(ramp.backend) ? 130 : 2000;  // hopper fuses its backward
   for (const auto& [seq, dim] : {std::pair{70, 200}, {longest, 64}, {longest, 128}}) {
     Trial t = ramp({.seq = seq, .dim = dim, .causal = true, .scale = 1e9});
     if (may_refuse(t.shape, t.backend)) continue;
@@ -179,7 +179,7 @@ TEST_WITH_RAMP("keys have only their share of a huge LSE") {
 // Rows 0 to 149 see only padding, and all of it. Their tiles are shared with ordinary rows.
 TEST_WITH_RAMP("left padding under a causal mask, in one of two heads") {
   constexpr int padding = 150;
-  const int seq = ramp.backend == Backend::emulated ? 200 : 1700;  // for hopper's fused backward
+  const int seq = is_slow(ramp.backend) ? 200 : 1700;  // for hopper's fused backward
   for_each_bias({-65504, -1e9, -FLT_MAX}, [&](float huge, Varies form) {
     Trial t = ramp({.heads = 2, .kv_heads = 1, .seq = seq, .causal = true});
     const int rows = form == by_key ? 1 : seq;
@@ -251,7 +251,7 @@ TEST_ON_EVERY_BACKEND("a huge bias on whole tiles of a row") {
 TEST_WITH_RAMP("scores that jump in a late tile") {
   for (const float jump : {10.F, 100.F, 1e30F}) {
     for (const int keys : {700, 2300}) {
-      if (ramp.backend == Backend::emulated && keys > 700) continue;
+      if (is_slow(ramp.backend) && keys > 700) continue;
       const bool huge = jump > 100;  // fp16 cannot hold it, so it goes in the scale
       const Case shape = {.seq = keys > 700 ? 300 : 100, .seq_k = keys, .scale = huge ? jump : 1};
       CAPTURE(jump);
@@ -283,7 +283,7 @@ TEST_WITH_RAMP("empty sequences in a pack") {
 }
 
 TEST_ON_EVERY_BACKEND("tokens after the last packed sequence may hold anything") {
-  const int longer = backend == Backend::emulated ? 70 : 3300;  // for hopper's fused backward
+  const int longer = is_slow(backend) ? 70 : 3300;  // for hopper's fused backward
   for (const auto& [first, end] : {std::pair{0, 70}, std::pair{3, longer}, std::pair{0, 0}}) {
     for (const bool causal : {false, true}) {
       const int seq = end + 5;
@@ -434,7 +434,7 @@ TEST_WITH_ODD_VIEWS("K and V shared by every batch, through a stride of 0") {
 
 TEST_ON_EVERY_BACKEND("deterministic gradients have the same bits on every run") {
   Case c = {.heads = 4, .kv_heads = 2, .seq = 700, .causal = true, .deterministic = true};
-  if (backend == Backend::emulated || sanitized) {
+  if (is_slow(backend)) {
     c = {.seq = 20, .seq_k = 260, .dim = 16, .deterministic = true};
   }
   Trial first(c, backend), again(c, backend);

@@ -8,7 +8,6 @@
 namespace flash::emulated {
 namespace {
 
-constexpr int chunk_bytes = 16;
 constexpr Type element_types[] = {{Type::bits, 1}, {Type::bits, 2}, {Type::bits, 4},
                                   {Type::bits, 4}, {Type::f16, 2},  {Type::f32, 4},
                                   {Type::bf16, 2}};
@@ -241,7 +240,7 @@ constexpr const char* bulk =
     "TYPE 1d 2d 3d 4d 5d tile shared* global mbarrier::complete_tx::bytes bulk_group "
     "L2::cache_hint add noftz ";
 
-constexpr Opcode opcodes[] = {
+constexpr Opcode copy_table[] = {
     {"cp.async", "ca cg shared* global L2::* ", start_copy},
     {"cp.async.commit_group", "", commit_copies},
     {"cp.async.wait_group", "", [](Step& s) { land_copies(int(s.word(0))); }},
@@ -265,7 +264,7 @@ constexpr Opcode opcodes[] = {
 
 }  // namespace
 
-constexpr std::span<const Opcode> copy_opcodes = opcodes;
+constexpr std::span<const Opcode> copy_opcodes = copy_table;
 
 }  // namespace flash::emulated
 

@@ -118,6 +118,8 @@ struct Step {
   }
 };
 
+inline constexpr int chunk_bytes = 16;  // the unit of every copy, and a row for ldmatrix
+
 // TMA and wgmma swizzle by address: bits 7 to 9 are xored into bits 4 to 6, or fewer of them for a
 // swizzle of less than 128 bytes.
 inline char* swizzled(size_t address, size_t swizzle_bytes) {

@@ -8,7 +8,7 @@ namespace flash::emulated {
 namespace {
 
 using Lanes = std::span<Step*>;
-constexpr int warps_in_group = 4, chunk_bytes = 16;
+constexpr int warps_in_group = 4;
 
 template <class Operands>
 void meet_all_lanes(const Step& s, Operands& mine, auto work) {
@@ -279,7 +279,7 @@ void wgmma_wait(Step& s) {
 }
 
 constexpr const char* moves = "sync aligned m8n8 x1 x2 x4 trans shared* b16 ";
-constexpr Opcode opcodes[] = {
+constexpr Opcode matrix_table[] = {
     {"ldmatrix", moves, move_matrices<false>},
     {"stmatrix", moves, move_matrices<true>},
     {"movmatrix", moves, transpose},
@@ -292,6 +292,6 @@ constexpr Opcode opcodes[] = {
 
 }  // namespace
 
-constexpr std::span<const Opcode> matrix_opcodes = opcodes;
+constexpr std::span<const Opcode> matrix_opcodes = matrix_table;
 
 }  // namespace flash::emulated

@@ -136,7 +136,7 @@ constexpr const char* memory =
     "cs "
     "lu cv wb wt L1::* L2::* add noftz ";
 
-constexpr Opcode opcodes[] = {
+constexpr Opcode scalar_table[] = {
     {"mov", "TYPE ", move},
     {"cvta", "to shared* global u32 u64 ", convert_address},
     {"cvt", "TYPE rn rna rzi rni rmi ", convert},
@@ -178,7 +178,7 @@ constexpr Opcode opcodes[] = {
 
 }  // namespace
 
-constexpr std::span<const Opcode> scalar_opcodes = opcodes;
+constexpr std::span<const Opcode> scalar_opcodes = scalar_table;
 
 void Type::add_to(char* sum, const void* term) const {
   uint64_t a = 0, b = 0, result = 0;

@@ -100,7 +100,7 @@ void set_registers(Step& s) {
   });
 }
 
-constexpr Opcode opcodes[] = {
+constexpr Opcode warp_table[] = {
     {"shfl.sync", "up down bfly idx b32 ", shfl},
     {"elect.sync", "", elect},
     {"bar.warp.sync", "",
@@ -116,7 +116,7 @@ constexpr Opcode opcodes[] = {
 
 }  // namespace
 
-constexpr std::span<const Opcode> warp_opcodes = opcodes;
+constexpr std::span<const Opcode> warp_opcodes = warp_table;
 
 uint64_t shuffle(Shuffle kind, unsigned mask, uint64_t bits, int operand, int width, Site site) {
   const int limits = (lanes_per_warp - width) << 8 | (kind == Shuffle::up ? 0 : 31);
