@@ -576,11 +576,7 @@ TEST_CASE("flash: what the machine cannot do has status 3") {
       .check_error(3, "needs 2 TB");
 }
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool reserves_terabytes = true;
-#else
-constexpr bool reserves_terabytes = false;
-#endif
+constexpr bool reserves_terabytes = sanitized;
 TEST_CASE("flash: a memory cap is respected" * doctest::skip(reserves_terabytes)) {
   for (const char* cap : {"ulimit -v 500000", "ulimit -d 500000"}) {
     const std::string before = concat(cap, " && export OMP_NUM_THREADS=2");

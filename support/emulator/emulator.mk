@@ -2,7 +2,8 @@
 rewriter := $(BUILD)/rewrite
 is_clang := $(findstring clang,$(shell $(CXX) --version))
 emulate = sh support/emulator/compile.sh $(rewriter) '$(CXX)$(if $(is_clang), -Qunused-arguments)'
-emulated_flags = $(filter-out -MMD -MP,$(flags)) $(CXXFLAGS)
+# The time goes to the emulator, so the kernels gain nothing from -O2.
+emulated_flags = $(filter-out -MMD -MP,$(flags)) $(CXXFLAGS:-O2=-O1)
 
 $(rewriter): support/emulator/rewrite.cpp $(clean_first)
 	@mkdir -p $(@D)

@@ -1,2 +1,3 @@
+// The same names as cuda_pipeline.h, for the emulator.
 #pragma once
-#include <cuda_pipeline.h>
+#include "support/emulator/include/cuda_pipeline.h"
