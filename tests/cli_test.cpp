@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 
+#include "tests/cases.h"
 #include "tests/npy_bytes.h"
 
 namespace flash::cli {
@@ -576,7 +577,7 @@ TEST_CASE("flash: what the machine cannot do has status 3") {
       .check_error(3, "needs 2 TB");
 }
 
-constexpr bool reserves_terabytes = sanitized;
+constexpr bool reserves_terabytes = test::sanitized;
 TEST_CASE("flash: a memory cap is respected" * doctest::skip(reserves_terabytes)) {
   for (const char* cap : {"ulimit -v 500000", "ulimit -d 500000"}) {
     const std::string before = concat(cap, " && export OMP_NUM_THREADS=2");
