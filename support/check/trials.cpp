@@ -130,7 +130,7 @@ std::vector<Trial> list_trials(const KernelTraits& kernel) {
       trial.backward_cause =
           "P must come from the capped scores, and dS needs the cap's derivative, 1 - tanh².";
     }
-    if (kernel.softcap > 0 && trial.tags & (adds_ragged | adds_mask)) {
+    if (kernel.softcap > 0 && trial.tags & (Trial::adds_ragged | Trial::adds_mask)) {
       trial.forward_cause = "The mask must come after the cap, since tanh(-inf) is only -1.";
     }
     trials.push_back(trial);
