@@ -31,10 +31,12 @@ $(stand_ins): $(clean_first)
 monitor := $(call objects,support/emulator/monitor.cpp)
 libraries += -ldl
 watched_flags = $(language) $(textbook) -DFLASH_WATCHED -O1 -g1 -fPIE -fsanitize=thread \
-  -fno-strict-aliasing -fno-threadsafe-statics -Wno-narrowing $(if $(is_clang),,$(gcc_watched_flags))
+  -fno-strict-aliasing -fno-threadsafe-statics -Wno-narrowing $($(if $(is_clang),clang,gcc)_watched_flags)
 gcc_watched_flags := -fno-tree-sra -fno-tree-fre -fno-tree-dominator-opts -finline-functions \
   -Werror=frame-larger-than=49152 --param tsan-instrument-func-entry-exit=0 \
   --param tsan-distinguish-volatile=1
+clang_watched_flags := -fno-sanitize-thread-func-entry-exit -fno-sanitize-thread-atomics \
+  -mllvm -tsan-instrument-memintrinsics=0 -mllvm -tsan-instrument-read-before-write
 
 $(BUILD)/watched/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter) $(stand_ins)
 	@mkdir -p $(@D)

@@ -514,6 +514,8 @@ std::string source_line(const void* code) {
   }
 HOOKS(read, Access::global_read)
 HOOKS(write, Access::global_write)
+HOOKS(unaligned_read, Access::global_read)  // as clang calls those whose alignment it cannot tell
+HOOKS(unaligned_write, Access::global_write)
 HOOKS(volatile_read, Access::polling_read)
 HOOKS(volatile_write, Access::global_write)
 extern "C" void __tsan_init() {}

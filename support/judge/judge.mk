@@ -1,6 +1,6 @@
 # make judge KERNEL=my.cu [ARGS='--seq 8192 --causal']    builds, checks and times your kernel
 # make check-judge                                        proves that it tells right from wrong
-.PHONY: judge check-judge
+.PHONY: judge check-judge needs-gcc
 
 judge_objects = $(call objects,$(1:%=support/judge/%.cpp))
 harness := $(call judge_objects,harness judge) $(checker)
@@ -9,7 +9,9 @@ judge_emulator := $(call judge_objects,job emulated) $(checker)
 judge_gpu := $(if $(installed_targets),$(call judge_objects,job gpu) $(checker) $(BUILD)/libflash.a)
 entry := $(if $(is_clang),,$(BUILD)/support/judge/entry.h)
 worker_parts := $(worker) $(rewriter) $(stand_ins) $(entry:=.gch)
-judge_parts := $(worker_parts) $(judge_emulator) $(judge_gpu)
+judge_parts := $(if $(is_clang),needs-gcc,$(worker_parts) $(judge_emulator) $(judge_gpu))
+needs-gcc:
+	@echo 'The judge needs CXX=g++, since clang hides copies of vectors from its monitor.' >&2; false
 
 $(call judge_objects,harness judge main): own_flags = -O0
 $(BUILD)/judge: $(call judge_objects,main) $(harness)
