@@ -458,7 +458,8 @@ TEST_CASE("flash: --check judges whichever results are there") {
                        {"dk.npy", npy({2, 1}, {0})},
                        {"dv.npy", npy({2, 1}, {3})}};
   for (const auto& [name, bytes] : right) {
-    CAPTURE(name);
+    const std::string file = name;
+    CAPTURE(file);
     Files files = pair_with({{name, bytes}, {"do.npy", npy({2, 1}, {2, 4})}});
     const Run run("--check in", files);
     run.check_report({"none (judging the results in in)", "so not checked: ", "PASSED"});
@@ -518,7 +519,8 @@ TEST_CASE("flash: --check passes what --out wrote, in every form, and finds one 
       {"--op softmax --causal",
        {{"x.npy", varied({2, 5, 7}, 1)}, {"dy.npy", varied({2, 5, 7}, 2)}}}};
   for (const auto& [flags, files] : cases) {
-    INFO(flags, " ", files.begin()->first);
+    const std::string which = concat(flags, " ", files.begin()->first);
+    CAPTURE(which);
     const std::string write = concat("\"$FLASH\" --in in --out theirs --iters 0 >log ", flags);
     const Run run("--check theirs " + flags, files, write + " && cp -r theirs copy");
     run.check_report({"every element", "PASSED"});

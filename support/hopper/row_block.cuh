@@ -144,7 +144,7 @@ struct RowBlock {
   }
 };
 
-template <class Consumer, class Block = Consumer::Block>
+template <class Consumer, class Block = typename Consumer::Block>
 __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
                              1) void row_kernel(const __grid_constant__ RowArguments a) {
   static_assert(sizeof(Block) <= 227 << 10);
@@ -169,7 +169,7 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
 }
 
 // Runs the problem through blocks that have these consumers.
-template <class Consumer, class Block = Consumer::Block>
+template <class Consumer, class Block = typename Consumer::Block>
 Problem launch_row_blocks(const Attention& attention, const Output& result, Call& call,
                           const GradientArguments& backward = {}) {
   const int sms = sm_count(call);
