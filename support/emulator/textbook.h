@@ -273,12 +273,13 @@ inline cudaError_t cudaFree(void* data, cudaStream_t = nullptr) {
   flash::emulated::deallocate(data);
   return cudaSuccess;
 }
-inline cudaError_t cudaMemset(void* data, int byte, size_t bytes, cudaStream_t = nullptr) {
+SELF_REPORTING inline cudaError_t cudaMemset(void* data, int byte, size_t bytes,
+                                             cudaStream_t = nullptr) {
   std::memset(flash::emulated::checked_range(data, bytes), byte, bytes);
   return cudaSuccess;
 }
-inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind,
-                              cudaStream_t = nullptr) {
+SELF_REPORTING inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes,
+                                             cudaMemcpyKind, cudaStream_t = nullptr) {
   std::memcpy(flash::emulated::checked_range(to, bytes),
               flash::emulated::checked_range(from, bytes), bytes);
   return cudaSuccess;
