@@ -36,7 +36,7 @@ gcc_watched_flags := -fno-tree-sra -fno-tree-fre -fno-tree-dominator-opts -finli
   -Werror=frame-larger-than=49152 --param tsan-instrument-func-entry-exit=0 \
   --param tsan-distinguish-volatile=1
 clang_watched_flags := -fno-sanitize-thread-func-entry-exit -fno-sanitize-thread-atomics \
-  -mllvm -tsan-instrument-memintrinsics=0 -mllvm -tsan-instrument-read-before-write
+  $(addprefix -mllvm -tsan-,instrument-memintrinsics=0 instrument-read-before-write distinguish-volatile)
 
 $(BUILD)/watched/%.cu.o: %.cu $(BUILD)/cxx.settings $(rewriter) $(stand_ins)
 	@mkdir -p $(@D)
