@@ -110,6 +110,7 @@ TEST_CASE("emulated hopper: few rows with grouped heads, and steep scores") {
   const std::vector<Case> cases = {
       {.heads = 8, .kv_heads = 2, .seq = 4, .seq_k = 1100, .causal = true},
       {.heads = 7, .kv_heads = 1, .seq = 19, .seq_k = 140, .dim = 128, .causal = true},
+      {.heads = 9, .kv_heads = 3, .seq = 13, .seq_k = 330, .dim = 128, .causal = true},
       {.heads = 3, .kv_heads = 1, .seq = 5, .seq_k = 300, .range_columns = 2, .hidden = by_key},
       {.seq = 70, .seq_k = 600, .causal = true, .rise = 10},
       {.seq = 70, .seq_k = 600, .dim = 128, .rise = -10, .sink = 14}};

@@ -60,9 +60,8 @@ struct Problem : Attention {
   float2* part_softmax;
 
   // With few rows, as in decoding, the query heads that share a kv head are folded into one, so
-  // that K and V are read once for them all. Each gets `fold` rows of it, a power of two, or else
-  // 0.
-  int fold;
+  // that K and V are read once for them all. Each gets `fold` rows of it, a power of two.
+  int fold;                         // 0 if the heads are not folded
   int row_mask;                     // takes a folded row to its own head's: fold - 1
   uint32_t fold_bits, fold_copies;  // see `hide`
 

@@ -27,6 +27,9 @@ struct KeyGradients {
   // Some head sizes leave registers spare. Those keep K or V, and more of the rows' LSE and δ.
   static constexpr bool holds_K = D == 80 || D == 96 || D == 192;
   static constexpr int early = (fused && D >= 64) || D == 256 ? 16 : 8;
+  // A sum for dP that starts from -δ saves a subtraction after the matmul. That does not help the
+  // kernels that are limited by shared memory, or by a dense mask.
+  static constexpr bool from_delta = wide || variant == Variant::plain;
 
   Block& block;
   const KeyArguments<D>& a;
@@ -49,10 +52,10 @@ struct KeyGradients {
     const auto V = held<D == 80>(block.V);
     for (bool last = false; !last; t++) {
       block.q_ring.wait_full(t);
-      const Rounded<T, Br> P = recompute_P(K);  // from Sᵀ = K Qᵀ
       Accumulator<Br> dP;
-      start_multiply_transposed<D>(dP, V, dO());  // dPᵀ = V dOᵀ
-      start_multiply_add<Br>(dV, P, dO());        // dV += Pᵀ dO
+      const Rounded<T, Br> P = recompute_P(K, dP);                    // from Sᵀ = K Qᵀ
+      start_multiply_transposed<D>(dP, V, dO(), /*add=*/from_delta);  // dPᵀ = V dOᵀ
+      start_multiply_add<Br>(dV, P, dO());                            // dV += Pᵀ dO
       // This reads P while that matmul does too, which PTX leaves undefined. It relies on wgmma
       // never writing its A registers, as on the H100 and H200. Waiting costs 3.5% at dim 64.
       const Rounded<T, Br> dS = differentiate<1>(P, dP);
@@ -77,12 +80,13 @@ struct KeyGradients {
     for (bool last = false; !last; t++) {
       block.q_ring.wait_full(t);
       Rounded<T, Br> P_or_dS;
+      Accumulator<Br> dP;
       if (me == 0) {
-        P_or_dS = recompute_P(K_or_V);
+        P_or_dS = recompute_P(K_or_V, dP);
         hand_over(P_or_dS);
       } else {
-        Accumulator<Br> dP;
-        start_multiply_transposed<D>(dP, K_or_V, dO());
+        start_from_delta(dP);
+        start_multiply_transposed<D>(dP, K_or_V, dO(), /*add=*/true);
         block.handed_ring.wait_full(t);
         P_or_dS = differentiate<0>(block.handed[t % 2].get(warp_key()), dP);
       }
@@ -97,6 +101,8 @@ struct KeyGradients {
   }
 
   // Every step reads the same tile of K or V, so it moves into registers if it fits there.
+  // Test any new use on a GPU: ptxas has been seen to give such registers to dS too, where the two
+  // matmuls had one shape. CUDA 12.4 to 13.1 compile the uses here correctly.
   template <bool fits>
   DEVICE auto held(const PanelTile<T, Bc, D>* buffers) const {
     if constexpr (fits) {
@@ -107,7 +113,7 @@ struct KeyGradients {
   }
 
   // Pᵀ = exp(Sᵀ - lse). It is rounded at once, as there are no registers for both S and dP.
-  DEVICE Rounded<T, Br> recompute_P(const auto& K) {
+  DEVICE Rounded<T, Br> recompute_P(const auto& K, Accumulator<Br>& dP) {
     Accumulator<Br> S;
     start_multiply_transposed<D>(S, K, Q());
     const Step step = block.schedule.step(t).step();
@@ -125,6 +131,7 @@ struct KeyGradients {
     });
     Rounded<T, Br> P(S);
     P.pin();
+    if (from_delta && !wide) start_from_delta(dP);  // in the gaps between the exponentials
     // This waits for room to hand over P or dS. A form that hands nothing over passes at once, but
     // the wait still stops ptxas from starting dP early.
     block.handed_ring.wait_empty(fused || wide ? t : 0);
@@ -132,12 +139,20 @@ struct KeyGradients {
     return P;
   }
 
+  DEVICE void start_from_delta(Accumulator<Br>& dP) {
+    const ColumnValues<0> minus_delta(block.minus_delta[t % stages] + first_stat);
+    for_each(dP, [&](int r, int c) { dP(r, c) = minus_delta(c); });
+    pin(dP.x);
+  }
+
   // dSᵀ = Pᵀ ∘ (dPᵀ - δ), once dP is ready. `younger` matmuls were started after it.
   template <int younger>
   DEVICE Rounded<T, Br> differentiate(const Rounded<T, Br>& P, Accumulator<Br>& dP) {
-    const ColumnValues<D == 64 ? 8 : early> delta(block.delta[t % stages] + first_stat);
+    const ColumnValues<D == 64 ? 8 : early> minus_delta(block.minus_delta[t % stages] + first_stat);
     wait_for<younger>(dP);
-    for_each(dP, [&](int r, int c) { dP(r, c) = P(r, c) * (dP(r, c) - delta(c)); });
+    for_each(dP, [&](int r, int c) {
+      dP(r, c) = P(r, c) * (from_delta ? dP(r, c) : dP(r, c) + minus_delta(c));
+    });
     return Rounded<T, Br>(dP);
   }
 
@@ -238,10 +253,11 @@ __global__ __launch_bounds__((KeyBlock<T, D, variant>::threads),
 }
 
 // Before the fused form, each warp takes a band of 16 rows: it finds their statistics and zeroes
-// their sums, and those of 16 keys.
-constexpr int band_warps = 4;
+// their sums, and those of 16 keys. Its bounds give it the registers to start all loads at once.
+constexpr int band_warps = 4, band_threads = band_warps * warp_size;
 template <class T, int D>
-__global__ void prepare(const __grid_constant__ KeyArguments<D> a) {
+__global__ void __launch_bounds__(band_threads, 4)
+    prepare(const __grid_constant__ KeyArguments<D> a) {
   const RollingSums<D>& sums = a.sums;
   let_next_kernel_start();
   const int band = int(blockIdx.x) * band_warps + warp(), head = band / sums.bands;
@@ -314,9 +330,7 @@ void run(const Attention& attention, const Gradients& g, Call& call) {
                 HugeTable::take(p, call)},
       .sums = take_sums<D>(p, fused, call),
       .key_sums = key_sums};
-  const auto grid_of = [](int64_t bands) {
-    return Grid{bands / band_warps, band_warps * warp_size};
-  };
+  const auto grid_of = [](int64_t bands) { return Grid{bands / band_warps, band_threads}; };
   const int64_t key_bands = key_sums.all_bands();
   if constexpr (fused) {
     launch(prepare<T, D>, grid_of(std::max(heads * a.sums.bands, key_bands)), call, a);

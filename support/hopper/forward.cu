@@ -135,16 +135,10 @@ struct Forward {
     const int row = uniform(Block::first_row(p, work));
     if (consumers == 3 && row < 0) return;  // this warp's rows all lie above row 0
     softmax.normalize(O);
-    if (p.parts > 1) return store_part(p, work, Result::O, row, O, &softmax);
-    if (!Block::by_sequence && !Block::alibi && p.fold) {
-      const Folded start = {p, work, row};
-      store_rows(Rounded<T, D>(O), a.result, start);
-      UNROLL for (int r = 0; r < 2; r++) {
-        const auto [batch, head, own_row] = start + row_of(r);
-        const float lse = p.lse_of(softmax.m[r], softmax.l[r]);
-        if (own_row < p.seq) p.lse[lse_index(p, batch, head, own_row)] = lse;
-      }
-      return;
+    const bool folded = !Block::by_sequence && !Block::alibi && p.fold;
+    if ((p.parts > 1) | folded) {  // as one branch, since each costs short rows over 1%
+      if (folded && opaque(p.parts) == 1) return write_folded(O, softmax, a, {p, work, row});
+      return store_part(p, work, Result::O, row, O, &softmax);
     }
     const Sequence sequence = block.sequence(p, n);
     const Coordinates to = {work.batch, work.head, sequence.first_row + row};
@@ -155,6 +149,17 @@ struct Forward {
       block.staging.write(O, a.result, to);
     }
     store_lse(p, work, to.row, softmax, end_row);
+  }
+
+  // TMA would write the rows that only pad the fold over the next group's heads.
+  DEVICE static void write_folded(const Accumulator<D>& O, const OnlineSoftmax<16>& softmax,
+                                  const RowArguments& a, Folded start) {
+    store_rows(Rounded<T, D>(O), a.result, start);
+    UNROLL for (int r = 0; r < 2; r++) {
+      const auto [batch, head, row] = start + row_of(r);
+      const float lse = a.p.lse_of(softmax.m[r], softmax.l[r]);
+      if (row < a.p.seq) a.p.lse[lse_index(a.p, batch, head, row)] = lse;
+    }
   }
 };
 
@@ -169,6 +174,12 @@ void run(const Attention& attention, Call& call) {
 // it. But its taller tiles waste more at the mask's edges, which only long rows make up for.
 bool rows_are_long(const Attention& p) {
   return p.seq > 2 * warpgroup_rows && keys_per_row(p) >= 2048 && !p.ranges.data;
+}
+
+// In decoding a second consumer would have no rows, and would only keep K and V from being
+// replaced. A lone one takes 16 KB of each in a step.
+bool has_rows_for_one(const Attention& p) {
+  return rows_to_cover(p, fold_of(p)) <= warpgroup_rows && !has_dense_mask(p);
 }
 
 // With tiles of its own, each packed sequence ends in a ragged one, which wastes too much of a
@@ -190,6 +201,7 @@ void forward(const Attention& p, Call& call) {
     if constexpr (D <= 128) {
       const bool only_alibi = has_alibi(p) && !p.ranges.data && !p.hidden.data;
       if (only_alibi) return run<T, padded, padded == 64 ? 3 : 2, 128, Variant::alibi>(p, call);
+      if (has_rows_for_one(p)) return run<T, padded, 1, 8192 / padded, Variant::plain>(p, call);
       constexpr int consumers = D < 128 ? 3 : 2, Bc = D == 80 || D == 96 ? 112 : 128;
       if constexpr (D == 64 || D == 128) {  // only the usual sizes, to keep the build short
         if (tile_by_sequence(p)) return run<T, D, consumers, Bc, Variant::by_sequence>(p, call);

@@ -36,7 +36,7 @@ struct KeyBlock {
   Staging<T, D, 4 * consumers, Br, variant> staging;
   Optional<fused || wide, PanelTile<T, Bc, Br>> handed[2];  // dSᵀ if fused, and Pᵀ if wide
   Optional<fused, SumStaging<dq_columns>> dq_staging;
-  alignas(16) float lse2[stages][Br], delta[stages][Br];
+  alignas(16) float lse2[stages][Br], minus_delta[stages][Br];
   Ring<kv_stages> kv_ring;  // used once for each work tile, which `n` counts
   Ring<stages> q_ring;      // these two once for each step, which `t` counts
   Ring<2> handed_ring;
@@ -59,7 +59,7 @@ struct KeyBlock {
       Q[t % stages].load(maps.q, from, landed);
       dO[t % stages].load(maps.d_o, from, landed);
       load_floats(lse2[t % stages], a.stats.lse2 + first_stat, landed);
-      load_floats(delta[t % stages], a.stats.delta + first_stat, landed);
+      load_floats(minus_delta[t % stages], a.stats.minus_delta + first_stat, landed);
     });
   }
 

@@ -39,7 +39,8 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Ping-pong: consumers 0 to N - 1 take turns to use some unit of the SM. Each has a named barrier,
-// which opens when it is waiting there and the consumer before it has arrived.
+// which opens when it is waiting there and the consumer before it has arrived. A lone
+// consumer never waits.
 template <int N>
 struct PingPong {
   int me;
@@ -48,9 +49,11 @@ struct PingPong {
     if (me == N - 1) end_turn();
   }
   DEVICE void wait_turn() const {
+    if (N == 1) return;
     asm volatile("bar.sync %0, %1;" ::"r"(1 + me), "n"(2 * warpgroup_size) : "memory");
   }
   DEVICE void end_turn() const {
+    if (N == 1) return;
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + (me + 1) % N), "n"(2 * warpgroup_size) : "memory");
   }
 };

@@ -62,17 +62,19 @@ template <class T, int D, int consumer_count, int keys, int row_inputs, Variant 
 struct RowBlock {
   static constexpr int consumers = consumer_count, Br = consumers * warpgroup_rows, Bc = keys;
   static constexpr bool is_forward = row_inputs == 1, alibi = variant == Variant::alibi;
-  static constexpr bool jumps =
-      is_forward && D <= 128;  // above that, the softmax counts for little
+  // Above head size 128 the softmax counts for little, and so does the order of the keys.
+  static constexpr bool jumps = is_forward && D <= 128;
   static constexpr bool by_sequence = variant == Variant::by_sequence;
   using RowTile = PanelTile<T, warpgroup_rows, D>;
   using KeyTile = PanelTile<T, Bc, D>;
 
   // As many buffers as fit: two for K and V, then a second for Q, then two more for K and V.
+  // A lone consumer waits only for memory, which is fastest with three.
   static constexpr int room = (224 << 10) + 64 - sizeof(Staging<T, D, 4 * consumers, Bc, variant>);
   static constexpr int q_bytes = consumers * row_inputs * sizeof(RowTile);
   static constexpr int q_stages = 2 * q_bytes + 4 * sizeof(KeyTile) <= room ? 2 : 1;
-  static constexpr int stages = q_stages * q_bytes + 8 * sizeof(KeyTile) <= room ? 4 : 2;
+  static constexpr bool four_fit = q_stages * q_bytes + 8 * sizeof(KeyTile) <= room;
+  static constexpr int stages = consumers == 1 ? 3 : four_fit ? 4 : 2;
   // With two stages, K is released before its bias is read, so the bias needs a third buffer.
   static constexpr int bias_stages = alibi ? std::max(stages, 3) : 1;
 
@@ -127,6 +129,10 @@ struct RowBlock {
       const WorkTile& work = schedule.work(n);
       const int key = step.tile * Bc;
       const Coordinates from = key_at(p, work, sequence(p, n).first_key + key);
+      const int row = work.tile * Br;
+      if (first && !is_forward) {  // the consumers will read O, for δ, before they can start
+        prefetch<T>(p.o, work, {row, std::min(row + Br, p.seq)}, {0, p.dim});
+      }
       if (first && q_stages > 1) load_rows(p, maps, work, n);
       k_ring.fill(t, sizeof K[0] + alibi * sizeof key_bias[0], [&](Barrier& landed) {
         if (alibi)
@@ -138,7 +144,7 @@ struct RowBlock {
         V[t % stages].load(maps.v, from, landed, a.keys_policy);
       });
       if (step.partial && p.tables.ranges) fetch_ranges(p, work, key);
-      if (variant == Variant::dense && step.dense) prefetch_dense(p, work, work.tile * Br, key);
+      if (variant == Variant::dense && step.dense) prefetch_dense(p, work, row, key);
     });
     wait_for_all_copies();
   }
@@ -158,11 +164,11 @@ __global__ __launch_bounds__((1 + Block::consumers) * warpgroup_size,
   }
   __syncthreads();
   if (const int role = warpgroup(); role == 0) {
-    lower_registers<Block::consumers == 2 ? 40 : 32>();
+    if (Block::consumers > 1) lower_registers<Block::consumers == 2 ? 40 : 32>();
     if (uniform(warp()) == 0) block.produce(a);
     if (uniform(warp()) == 1) block.schedule.write(a.p, a.scheduler, Block::jumps);
   } else {
-    raise_registers<Block::consumers == 2 ? 232 : 160>();
+    if (Block::consumers > 1) raise_registers<Block::consumers == 2 ? 232 : 160>();
     Consumer{block, role - 1}.run(a);
     wait_until_sent();
   }

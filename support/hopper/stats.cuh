@@ -21,7 +21,7 @@ DEVICE float dot_of_eight(const T* x, const T* y) {
 // Both are kept in the workspace as [batch, heads, rows], padded to whole tiles.
 struct Statistics {
   float* lse2;  // in base 2; +inf for padding rows, which makes their P zero
-  float* delta;
+  float* minus_delta;
   int rows;
   HugeTable huge_rows;
 
@@ -59,7 +59,7 @@ struct Statistics {
     mine.any_huge = HugeRows(p, {at.batch, at.head}, huge_rows).start(at.row, lse);
     UNROLL for (int r = 0; r < 2 && lane() % 4 == 0; r++) {
       lse2[index(p, at + row_of(r))] = mine.lse2[r];
-      delta[index(p, at + row_of(r))] = mine.delta[r];
+      minus_delta[index(p, at + row_of(r))] = -mine.delta[r];
     }
     return mine;
   }

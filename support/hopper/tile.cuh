@@ -23,8 +23,8 @@ struct Descriptor {
     return high | (start + bytes / 16 + (panel_bytes / 16 << 16));
   }
   template <bool down>
-  DEVICE uint64_t terms(int first, int panel = 0) const {
-    if (down) return at(first * 128 + panel * panel_bytes);
+  DEVICE uint64_t terms(int first) const {
+    if (down) return at(first * 128);
     return at(first % panel_width * 2 + first / panel_width * panel_bytes);
   }
 };
@@ -122,21 +122,18 @@ struct ColumnValues {
 // Starts C = A B or C += A B, a sum of `Terms` terms, as one group. See `wait_for`.
 template <int Terms, bool a_down, bool b_down, int N, class A, class T, int Rows>
 DEVICE void start_matmul(Accumulator<N>& C, const A& a, Descriptor<T, Rows> b, bool add) {
-  constexpr int widest = N <= 128 ? N : N % 128 == 0 ? 128 : panel_width;
   wgmma_begin();
   UNROLL for (int k = 0; k < Terms; k += 16) {
-    UNROLL for (int n = 0; n < N; n += widest) {
-      wgmma<T, a_down, b_down>(Width<widest>{}, C.x + n / 2, a.template terms<a_down>(k),
-                               b.template terms<b_down>(k, n / panel_width), add || k > 0);
-    }
+    wgmma<T, a_down, b_down>(C.x, a.template terms<a_down>(k), b.template terms<b_down>(k),
+                             add || k > 0);
   }
   wgmma_commit();
 }
 
-// Starts C = A Bᵀ.
+// Starts C = A Bᵀ, or C += A Bᵀ.
 template <int Terms, int N, class A, class B>
-DEVICE void start_multiply_transposed(Accumulator<N>& C, const A& a, const B& b) {
-  start_matmul<Terms, false, false>(C, a, b, false);
+DEVICE void start_multiply_transposed(Accumulator<N>& C, const A& a, const B& b, bool add = false) {
+  start_matmul<Terms, false, false>(C, a, b, add);
 }
 // Starts C = Aᵀ B.
 template <int Terms, int N, class A, class B>

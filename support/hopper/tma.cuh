@@ -88,21 +88,24 @@ DEVICE void prefetch_box(const CUtensorMap& map, Coordinates from, int column) {
                "r"(column), "r"(from.row), "r"(from.head), "r"(from.batch));
 }
 
-// The warp asks for one tile of a dense mask to be brought into L2.
-DEVICE void prefetch_dense(const Problem& p, const Head& h, int first_row, int key) {
-  const int rows_end = std::min(first_row + p.Br, p.seq), keys_end = std::min(key + p.Bc, p.seq_k);
-  const auto tile_of = [&]<class T>(T, const auto& view) {
-    if (!view.data || view.column != 1) return;
-    ROLLED for (int row = first_row + lane(); row < rows_end; row += warp_size) {
-      ROLLED for (int k = key; k < keys_end; k += 128 / sizeof(T)) {
-        const T* line = address<T>(view, h.batch, h.head, row, k);
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-      }
+// The warp asks for one head's rows and columns of a tensor to be brought into L2, if it has any.
+template <class T>
+DEVICE void prefetch(const auto& view, const Head& h, Range rows, Range columns) {
+  if (!view.data || view.column != 1) return;
+  ROLLED for (int row = rows.begin + lane(); row < rows.end; row += warp_size) {
+    ROLLED for (int column = columns.begin; column < columns.end; column += 128 / sizeof(T)) {
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(address<T>(view, h.batch, h.head, row, column)));
     }
-  };
-  tile_of(float{}, p.bias);
-  tile_of(uint16_t{}, p.bias16);
-  tile_of(uint8_t{}, p.hidden);
+  }
+}
+
+DEVICE void prefetch_dense(const Problem& p, const Head& h, int row, int key) {
+  const Range rows = {row, std::min(row + p.Br, p.seq)},
+              keys = {key, std::min(key + p.Bc, p.seq_k)};
+  prefetch<float>(p.bias, h, rows, keys);
+  prefetch<uint16_t>(p.bias16, h, rows, keys);
+  prefetch<uint8_t>(p.hidden, h, rows, keys);
 }
 
 // What lies outside the tensor is dropped.
