@@ -228,7 +228,7 @@ DEVICE void fetch_rows(Stage& stage, const Problem& p, const Backward& g, HeadSt
   if (2 * pair < p.seq) {
     copy_async(&stage.stats[threadIdx.x], g.stats_of(p, step.head) + pair);
   } else {
-    store_shared(&stage.stats[threadIdx.x], TwoRows{});
+    store_shared(&stage.stats[threadIdx.x], TwoRows());  // g++ 16 crashes on braces here
   }
 }
 
