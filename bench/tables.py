@@ -129,5 +129,6 @@ def all_tables(lines: list[Times]) -> dict[str, str]:
     """The summary has a table for each device."""
     tables = {section: section_table(group) for section, group in by_section(lines).items()}
     devices = sorted({t.device for t in lines}, reverse=True)
-    summaries = (summary_table([t for t in lines if t.device == device]) for device in devices)
+    ours = [t for t in lines if t.case.ours in t.ms]  # the rest hold only the peers' records
+    summaries = (summary_table([t for t in ours if t.device == device]) for device in devices)
     return tables | {"summary": "\n\n".join(filter(None, summaries))}
