@@ -71,14 +71,16 @@ void run_hopper(const Trial& trial, const auto&... gradients) {
 }
 
 // With few SMs, each block takes many work tiles. With many, the keys are split among blocks.
+void expect_hopper_right(int sms, const Trial& trial) {
+  const int usual = std::exchange(emulated::settings.multiprocessors, sms);
+  run_hopper(trial);
+  run_hopper(trial, trial.g);
+  emulated::settings.multiprocessors = usual;
+  expect_right(trial);
+}
 void expect_hopper_right(int sms, const std::vector<Case>& cases) {
-  for_each_case(cases, Backend::emulated, [&](const Trial& trial) {
-    const int usual = std::exchange(emulated::settings.multiprocessors, sms);
-    run_hopper(trial);
-    run_hopper(trial, trial.g);
-    emulated::settings.multiprocessors = usual;
-    expect_right(trial);
-  });
+  for_each_case(cases, Backend::emulated,
+                [&](const Trial& trial) { expect_hopper_right(sms, trial); });
 }
 
 TEST_CASE("emulated hopper: both head sizes and both masks, with ragged lengths") {
@@ -115,6 +117,21 @@ TEST_CASE("emulated hopper: few rows with grouped heads, and steep scores") {
       {.seq = 70, .seq_k = 600, .causal = true, .rise = 10},
       {.seq = 70, .seq_k = 600, .dim = 128, .rise = -10, .sink = 14}};
   expect_hopper_right(8, cases);
+}
+
+// The first rows see only padding, so their LSE is huge. The last case takes the fused backward.
+TEST_CASE("emulated hopper: left padding in a float mask") {
+  for (const auto& [c, varies] : {std::pair<Case, Varies>{{.seq = 150}, by_row_and_key},
+                                  {{.seq = 150, .dim = 128, .causal = true}, by_key},
+                                  {{.seq = 70, .seq_k = 450, .causal = true}, by_key}}) {
+    Trial trial(c, Backend::emulated);
+    const int first_real = trial.p.seq_k - 30, shift = trial.p.seq_k - trial.p.seq;
+    const bool dense = varies == by_row_and_key;
+    trial.set_bias(varies, [&](int row, int key) {
+      return key < first_real || (dense && key > row + shift) ? -1e9F : 0;
+    });
+    expect_hopper_right(2, trial);
+  }
 }
 
 }  // namespace

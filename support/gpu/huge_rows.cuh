@@ -55,30 +55,27 @@ class HugeRows {
     return any;
   }
 
-  // Takes in a tile of scores: updates m and l, rescales dQ to match, and takes m off S. The loops
-  // are left rolled up, on a copy in local memory, so that they cost the main loop no registers.
+  // Takes in a tile of scores: updates m and l, rescales dQ to match, and takes m off S. Rolling
+  // these loops up would save registers, but makes a left-padded batch over twice as slow.
   template <int Rows, int N, int D>
   DEVICE void absorb(Fragment<Rows, N>& S, Fragment<Rows, D>& dQ, int first_row) const {
     const auto weight = [&](float x) { return fast_exp2(x * p.softmax_scale * log2_e); };
-    Fragment<Rows, N> copy = S;
-    float rescale[Rows / 8];
     __syncwarp();  // the entries that one lane of each quad wrote are there for the others
-    ROLLED for (int r = 0; r < S.lane_rows; r++) {
+    UNROLL for (int r = 0; r < S.lane_rows; r++) {
       const auto [old_m, old_l] = get(first_row + row_of(r));
       float m = old_m, sum = 0;
-      ROLLED for (int c = 0; c < S.lane_columns; c++) m = fmaxf(m, copy(r, c));
+      UNROLL for (int c = 0; c < S.lane_columns; c++) m = fmaxf(m, S(r, c));
       m = quad_max(m);
-      ROLLED for (int c = 0; c < S.lane_columns; c++) {
-        copy(r, c) -= m == ordinary ? 0 : m;
-        sum += weight(copy(r, c));
+      UNROLL for (int c = 0; c < S.lane_columns; c++) {
+        S(r, c) -= m == ordinary ? 0 : m;
+        sum += weight(S(r, c));
       }
-      rescale[r] = m == ordinary ? 1 : weight(old_m - m);
+      const float rescale = m == ordinary ? 1 : weight(old_m - m);
+      UNROLL for (int c = 0; c < dQ.lane_columns; c++) dQ(r, c) *= rescale;
       sum = quad_sum(sum);
       __syncwarp();  // and all have read the old entry
-      set(first_row + row_of(r), {m, rescale[r] * old_l + sum});
+      set(first_row + row_of(r), {m, rescale * old_l + sum});
     }
-    S = copy;
-    for_each(dQ, [&](int r, int c) { dQ(r, c) *= rescale[r]; });
   }
 
   // Divides dQ by l, and leaves log l in its place, in the units of S.
