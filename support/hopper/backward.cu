@@ -102,7 +102,7 @@ struct KeyGradients {
 
   // Every step reads the same tile of K or V, so it moves into registers if it fits there.
   // Test any new use on a GPU: ptxas has been seen to give such registers to dS too, where the two
-  // matmuls had one shape. CUDA 12.4 to 13.1 compile the uses here correctly.
+  // matmuls had one shape. CUDA 12.4, 12.6, 12.8, 12.9, 13.0 and 13.1 keep the ones here intact.
   template <bool fits>
   DEVICE auto held(const PanelTile<T, Bc, D>* buffers) const {
     if constexpr (fits) {
@@ -113,6 +113,7 @@ struct KeyGradients {
   }
 
   // Pᵀ = exp(Sᵀ - lse). It is rounded at once, as there are no registers for both S and dP.
+  // A consumer that makes dS too may also get the start of dP's sum here: see `from_delta`.
   DEVICE Rounded<T, Br> recompute_P(const auto& K, Accumulator<Br>& dP) {
     Accumulator<Br> S;
     start_multiply_transposed<D>(S, K, Q());
