@@ -5,7 +5,7 @@ from itertools import product
 
 from flash_ref import PATTERNS
 
-PADDED, DENSE_BIAS = "causal+padding", "per-head bias"  # the two masks of `dense-mask`
+DENSE_MASKS = PADDED, LEFT_PADDED, DENSE_BIAS = "causal+padding", "left padding", "per-head bias"
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ CASES = [
     *(Case("crowded", 4, 16, 16, 4096, 128, mask) for mask in BOTH),
     Case("crowded", 8, 12, 12, 1024, 64, "causal"),
     *(Case("masks", 2, 16, 16, 8192, 128, name) for name in PATTERNS),
-    *(Case("dense-mask", 8, 12, 12, 1024, 64, mask) for mask in (PADDED, DENSE_BIAS)),
-    *(Case("dense-mask", 2, 32, 32, 4096, 128, mask) for mask in (PADDED, DENSE_BIAS)),
+    *(Case("dense-mask", 8, 12, 12, 1024, 64, mask) for mask in DENSE_MASKS),
+    *(Case("dense-mask", 2, 32, 32, 4096, 128, mask) for mask in DENSE_MASKS),
     Case("decode", 1, 32, 8, 1, 128, seq_k=32768),
     Case("decode", 16, 32, 8, 1, 128, seq_k=4096),
     Case("decode", 64, 12, 12, 1, 64, seq_k=1024),

@@ -11,7 +11,7 @@ from torch import Tensor
 import flash_ref
 from flash_ref._check import check_attention, check_softmax
 
-from .cases import DENSE_BIAS, PADDED, Case
+from .cases import DENSE_BIAS, LEFT_PADDED, PADDED, Case
 
 PADDING_BIAS = -65504.0  # finite, so it hides nothing by itself
 CHECKED_HEADS, CHECKED_TOKENS, CHECKED_ROWS = 2, 8192, 256  # what is copied out to be checked
@@ -88,12 +88,15 @@ class Attention:
         """bool [batch, 1, seq, seq], with lengths evenly spaced from seq / 2 to seq."""
         case, key = self.case, self.positions
         lengths = torch.linspace(case.seq // 2, case.seq, case.batch, device=self.device)
-        return (key <= key[:, None]) & (key < lengths.view(-1, 1, 1, 1))
+        place = key.flip(0) if case.mask == LEFT_PADDED else key
+        return (key <= key[:, None]) & (place < lengths.view(-1, 1, 1, 1))
 
     def make_bias(self) -> Tensor | None:
         case, key = self.case, self.positions
         if case.mask == DENSE_BIAS:
             return self.normal(1, case.heads, case.seq, case.seq)
+        if case.mask == LEFT_PADDED:  # the bias is finite, so the rows of padding have a huge LSE
+            return (~self.causal_with_padding()).to(self.dtype) * torch.finfo(self.dtype).min
         if case.section == "bias":  # the last eighth of the keys are padding
             return PADDING_BIAS * (key >= case.seq * 7 // 8).repeat(case.batch, 1, 1, 1)
         if case.section == "alibi":  # slope · (j − i), less the term that is constant in a row
@@ -123,8 +126,8 @@ class Attention:
     def work(self) -> list[float]:
         """Each pass's FLOPs: 4·dim for each visible pair forward, and 10·dim backward."""
         case = self.case
-        if self.visible is not None:
-            pairs = int(self.visible.sum())
+        if case.mask in (PADDED, LEFT_PADDED):
+            pairs = int(self.causal_with_padding().sum())
         elif self.ranges is not None:
             pairs = case.batch * int(self.visible_to(self.positions).sum())
         else:

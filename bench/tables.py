@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from .cases import CASES, DENSE_BIAS, GRID, NAMED, PADDED, SECTIONS, Case
+from .cases import CASES, DENSE_BIAS, GRID, LEFT_PADDED, NAMED, PADDED, SECTIONS, Case
 from .peers import PEERS, is_ours
 from .times import Times
 
@@ -19,6 +19,7 @@ SUMMARY = [
     ("A shared GPU", SECTIONS["crowded"], None),
     ("The twelve masks", SECTIONS["masks"], None),
     ("A dense bool mask", [case for case in CASES if case.mask == PADDED], None),
+    ("Left padding", [case for case in CASES if case.mask == LEFT_PADDED], None),
     ("A dense bias", [case for case in CASES if case.mask == DENSE_BIAS], None),
     ("Decoding", SECTIONS["decode"], None),
     ("Packed sequences", SECTIONS["packed"], None),

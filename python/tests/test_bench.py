@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import flash_ref
 from bench import __main__ as command
 from bench import chart, measure, problems, tables, times
-from bench.cases import CASES, DENSE_BIAS, PADDED, SECTIONS, SETS, TRAINED, Case
+from bench.cases import CASES, DENSE_BIAS, LEFT_PADDED, PADDED, SECTIONS, SETS, TRAINED, Case
 from bench.peers import PEERS, ours
 from bench.problems import problem_of
 from bench.publish import publish
@@ -91,6 +91,16 @@ def test_ours_with_no_bias_is_checked_without_it():
     problem = problem_of(case)
     assert measure.prepare(case, "flash-no-bias") == ""
     assert problem.check(PEERS["flash-no-bias"].function_for(problem)).startswith("O is wrong")
+
+
+def test_left_padding_has_huge_rows_and_passes_the_check():
+    problem = problem_of(Case("dense-mask", 2, 2, 2, 64, 32, LEFT_PADDED))
+    assert (problem.bias.amax(-1) < -1e38).flatten(1).tolist() == [
+        [True] * 32 + [False] * 32,
+        [False] * 64,
+    ]
+    assert problem.work()[0] == 4 * 32 * 2 * (32 * 33 + 64 * 65) // 2
+    assert problem.check(ours(problem)) == ""
 
 
 def test_trained_scores_have_their_shapes():

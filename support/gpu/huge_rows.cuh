@@ -33,10 +33,10 @@ class HugeRows {
 
   DEVICE HugeRows(const Problem& p, const Head& h, HugeTable table)
       : p(p),
-        lse(p.lse + lse_index(p, h.batch, opaque(h.head))),
+        lse(p.lse + lse_index(p, opaque(h.batch), opaque(h.head))),
         entries(table.entries + (lse - p.lse)),
         flags(table.flags +
-              (int64_t{h.batch} * p.heads + opaque(h.head)) * table.words_in_head(p)) {}
+              (int64_t{opaque(h.batch)} * p.heads + opaque(h.head)) * table.words_in_head(p)) {}
 
   // ---- In the first kernel, where each quad has rows of its own
 

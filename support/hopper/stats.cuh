@@ -78,16 +78,19 @@ __device__ __noinline__ void scan_huge_rows(const Problem& p, Head h, int row, H
   };
   const Matrix<const T> Q = query_matrix<T>(p.q, p, h), K = key_matrix<T>(p.k, p, h);
   const HugeRows huge(p, h, table);
+  constexpr int keys = 64;  // a step waits for its loads, so it should have many
   Accumulator<16> no_dQ = {};
-  for (int key = 0; key < p.seq_k; key += 16) {
+  for (int key = 0; key < p.seq_k; key += keys) {
     if (p.seen_through_ranges(h.table, row / p.Br, key / p.Bc) == Visibility::hidden) continue;
-    Accumulator<16> S = {};
+    Accumulator<keys> S = {};
     for (int column = 0; column < p.dim; column += 16) {
       uint32_t a[4], b[4];
       load(a, Q, row, column);
-      load(b, K, key, column);
-      mma<T>(S.x, a, b[0], b[2]);
-      mma<T>(S.x + 4, a, b[1], b[3]);
+      UNROLL for (int n = 0; n < keys; n += 16) {
+        load(b, K, key + n, column);
+        mma<T>(S.x + n / 2, a, b[0], b[2]);
+        mma<T>(S.x + n / 2 + 4, a, b[1], b[3]);
+      }
     }
     apply_mask<T, Masks::no_dense>(S, p, h, {}, row, key);
     huge.absorb(S, no_dQ, row);
