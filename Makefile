@@ -142,9 +142,10 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 
 # Parsing, printing and the tests gain nothing from -O2. Much of the tests' compile time would go to
 # the standard headers, so those are compiled once, ahead. The sanitizers watch only what is tested.
-test_flags := -O1 $(if $(SANITIZE),-fno-sanitize=all -DFLASH_SANITIZED)
+test_flags := -Og $(if $(SANITIZE),-fno-sanitize=all -DFLASH_SANITIZED)
 $(call objects,main.cpp support/cli/all.cpp): own_flags = -O1
-$(tests): own_flags = $(test_flags) -include $(BUILD)/standard.h -isystem $(BUILD)/include
+with_standard := $(test_flags) -include $(BUILD)/standard.h -isystem $(BUILD)/include
+$(tests): own_flags = $(with_standard)
 $(tests): $(BUILD)/standard.h.gch
 $(BUILD)/standard.h.gch: $(BUILD)/cxx.settings
 	printf '#include <%s>\n' algorithm chrono cmath filesystem functional future map memory \
@@ -241,11 +242,11 @@ lint/%.cu: %.cu | $(BUILD)/include
 lint/tests/emulator_test.cu: as_cuda = -x c++ -D'asm(...)=asm("")' -D'volatile(...)=("")'
 lint/tests/emulator_test.cu: checks = --checks=-misc-unused-parameters,-bugprone-branch-clone
 
-# Every header compiles alone. Without nvcc, the .cuh headers are left out.
+# Every header compiles with no other of ours. Without nvcc, the .cuh headers are left out.
 check-headers: $(addprefix alone/,$(filter %.h $(if $(NVCC),%.cuh),$(FILES)))
-alone/%.h: %.h | $(BUILD)/include
+alone/%.h: %.h $(BUILD)/standard.h.gch | $(BUILD)/include
 	$(call say,c++,$<)
-	$(CXX) $(language) $(cuda_flags) -isystem $(BUILD)/include -fsyntax-only -include $< -x c++ /dev/null
+	$(CXX) $(filter-out -MMD -MP,$(flags)) $(CXXFLAGS) $(with_standard) -w -fsyntax-only -include $< -x c++ /dev/null
 alone/%.cuh: %.cuh
 	$(call say,nvcc,$<)
 	$(NVCC) $(nvcc_language) -arch=sm_90a -w -ptx -include $< -x cu /dev/null -o /dev/null

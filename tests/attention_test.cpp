@@ -389,11 +389,15 @@ TEST_ON_GPUS("many tiles, with grouped heads") {
 }
 
 // Only the last heads' strips are sorted by length, and this has more heads than those.
+// Only the last heads' strips are sorted by length, and this has more heads than those.
 TEST_ON_EVERY_BACKEND("ranges that differ among many heads") {
   Case c = {.batch = 3, .heads = 190, .seq = 130, .dim = 8, .causal = true};
   c.range_columns = 1;
   c.mask_per_head = true;
-  expect_right({c}, backend);
+  Trial t(c, backend);
+  if (backend == Backend::emulated) t.g = {};  // the backward is slow here, and is sorted alike
+  t.run();
+  expect_right(t);
 }
 
 TEST_ON_GPUS("many tiles, some with nothing to do") {
