@@ -4,7 +4,7 @@
 NVCC ?= $(shell command -v nvcc 2>/dev/null)
 ARCH = $(or $(installed_targets),80-ptx hopper)
 BUILD = build$(if $(SANITIZE),/sanitize)
-CXXFLAGS ?= $(if $(SANITIZE),-O1 -g1,-O2)
+CXXFLAGS ?= $(if $(SANITIZE),-Og -g1,-O2)
 PREFIX ?= /usr/local
 PYTHON ?= python3
 
@@ -143,7 +143,7 @@ $(BUILD)/%.cu.o: %.cu $(BUILD)/nvcc.settings
 # Parsing, printing and the tests gain nothing from -O2. Much of the tests' compile time would go to
 # the standard headers, so those are compiled once, ahead. The sanitizers watch only what is tested.
 test_flags := -Og $(if $(SANITIZE),-fno-sanitize=all -DFLASH_SANITIZED)
-$(call objects,main.cpp support/cli/all.cpp): own_flags = -O1
+$(call objects,main.cpp support/cli/all.cpp): own_flags = $(if $(SANITIZE),,-O1)
 with_standard := $(test_flags) -include $(BUILD)/standard.h -isystem $(BUILD)/include
 $(tests): own_flags = $(with_standard)
 $(tests): $(BUILD)/standard.h.gch

@@ -2,8 +2,8 @@
 rewriter := $(BUILD)/rewrite
 is_clang := $(findstring clang,$(shell $(CXX) --version))
 emulate = sh support/emulator/compile.sh $(rewriter) '$(CXX)$(if $(is_clang), -Qunused-arguments)'
-# The time goes to the emulator, so the kernels gain nothing from -O2. Under the sanitizers, even
-# -O1 takes longer to compile than it saves.
+# The time goes to the emulator, so the kernels gain nothing from -O2. Under the sanitizers, any
+# optimisation takes longer to compile than it saves.
 emulated_flags = $(filter-out -MMD -MP,$(flags)) $(CXXFLAGS:-O2=-O1) $(if $(SANITIZE),-O0)
 
 $(rewriter): support/emulator/rewrite.cpp $(clean_first)
